@@ -1,0 +1,50 @@
+"""The models that the benchmarks run on. Those that need training are trained once, into out/bench."""
+
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.tiny_pipelines import CLASSES, build
+from bossflow.files import read_tensors, write_tensors
+from scripts.train_demo import fashion_mnist, train
+
+OUT = Path("out/bench")
+LOOKS = list(product(("bright", "dim"), ("large", "small"), ("left", "centre", "right")))
+PROMPTS = [f"a {tone} {size} {thing} {place}" for tone, size, place in LOOKS for thing in CLASSES]
+
+
+def _drawn(images: Tensor, looks: Tensor) -> Tensor:
+    """28 px images on a 32 px canvas, with the tone, size and place of their prompts."""
+    theta = torch.zeros(len(images), 2, 3)
+    theta[:, 0, 0] = theta[:, 1, 1] = torch.where(looks // 3 % 2 == 0, 32 / 28, 1.6)
+    theta[:, 0, 2] = (1 - looks % 3) * 0.25
+    grid = nn.functional.affine_grid(theta, [len(images), 1, 32, 32], align_corners=False)
+    tone = torch.where(looks // 6 == 0, 1.0, 0.6).view(-1, 1, 1, 1)
+    return nn.functional.grid_sample(images + 1, grid, align_corners=False) * tone - 1
+
+
+def tiny_flux(updates: int = 1500, batch: int = 48) -> tuple[Any, dict[str, Any]]:
+    """A text-to-image Flux of 1M weights. Its latent is a Fashion-MNIST picture, folded to 4×16×16."""
+    pipe, arguments = build("flux", heads=6, single_layers=2)
+    path = OUT / "tiny-flux.safetensors"
+    if not path.exists():
+        images, labels = fashion_mnist()
+        with torch.no_grad():
+            words, pooled, text_ids = pipe.encode_prompt([*PROMPTS, "a"], max_sequence_length=6)
+        _, image_ids = pipe.prepare_latents(1, 4, 16, 16, torch.float32, "cpu", None)
+
+        def loss() -> Tensor:
+            rows, looks = torch.randint(len(images), (batch,)), torch.randint(len(LOOKS), (batch,))
+            clean = pipe._pack_latents(nn.functional.pixel_unshuffle(_drawn(images[rows], looks), 2), batch, 4, 16, 16)
+            prompts = torch.where(torch.rand(batch) < 0.1, -1, looks * 10 + labels[rows])
+            noise, sigma = torch.randn_like(clean), torch.rand(batch)
+            x = clean.lerp(noise, sigma.view(-1, 1, 1))
+            velocity = pipe.transformer(x, words[prompts], pooled[prompts], sigma, image_ids, text_ids).sample
+            return nn.functional.mse_loss(velocity, noise - clean)
+
+        write_tensors(path, train(pipe.transformer, loss, updates).state_dict())
+    pipe.transformer.load_state_dict(read_tensors(path))
+    return pipe, arguments | {"height": 16, "width": 16, "true_cfg_scale": 3.0}

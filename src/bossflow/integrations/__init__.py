@@ -1,0 +1,1 @@
+"""Adapters to other tools. The core never imports them."""

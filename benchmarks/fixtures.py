@@ -27,7 +27,7 @@ def _drawn(images: Tensor, looks: Tensor) -> Tensor:
 
 
 def tiny_flux(updates: int = 1500, batch: int = 48) -> tuple[Any, dict[str, Any]]:
-    """A text-to-image Flux of 1M weights. Its latent is a Fashion-MNIST picture, folded to 4×16×16."""
+    """A text-to-image Flux of 685,000 weights. Its latent is a Fashion-MNIST picture, folded to 4×16×16."""
     pipe, arguments = build("flux", heads=6, single_layers=2)
     path = OUT / "tiny-flux.safetensors"
     if not path.exists():

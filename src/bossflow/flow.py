@@ -44,7 +44,8 @@ class Flow:
     release: Callable[[], None] = lambda: None  # puts offloaded weights back after a job
     teacher: "Flow | None" = None  # the model that this one was straightened from
     origin: dict[str, Any] = field(default_factory=dict)  # the arguments for `load` that open this model again
-    opaque: bool = False  # the velocity may depend on more than `network` and `arguments` show
+    context: str | None = None  # a digest of all else that decides the velocity, or None if that is unknown
+    lora_targets: str = ".*"  # the linear and convolution layers that a LoRA adapts
 
     def __repr__(self) -> str:
         return f"Flow({self.name!r}, shape={self.shape}, dtype={self.dtype}, device={self.device})"
@@ -107,9 +108,9 @@ class Flow:
         return x, self.convention.start * torch.tensor([0.8, 0.3], device=self.device), self.pick([0, 1])
 
     def fingerprint(self) -> str:
-        """A digest that changes with the velocity field. An opaque model is asked, for 2 calls."""
+        """A digest that changes with the velocity field. Without a `context`, that takes 2 calls."""
         with torch.no_grad():
-            behaviour = self.velocity(*self.probe) if self.opaque else None
+            behaviour = self.context or self.velocity(*self.probe)
         weights = None if self.network is None else checksum(self.network)
         return digest(weights, behaviour, self.shape, self.dtype, self.convention, self.arguments, self.conditions)
 
@@ -206,5 +207,4 @@ def from_callable(
         device=place,
         dtype=dtype or torch.float32,
         decode=decode or (pixels if len(shape) == 3 and shape[0] in (1, 3) else None),
-        opaque=True,
     )

@@ -13,6 +13,7 @@ from bossflow.errors import BossflowError, brief
 from bossflow.files import PathLike, read_text
 from bossflow.flow import Flow, batch_size_for
 from bossflow.integrations.diffusers.unet import UNETS, load_unet
+from bossflow.straightening import result
 
 DEMO = Path(__file__).parent / "models" / "demo"
 DTYPES = {"float32": torch.float32, "fp32": torch.float32, "float16": torch.float16, "fp16": torch.float16}
@@ -62,22 +63,24 @@ def load(
     batch_size: int | None = None,
     preset: str | None = None,
     prompts: Sequence[str] | PathLike | None = None,
+    base: Flow | None = None,
     **call_arguments: Any,
 ) -> Flow:
     """Open "demo", a hub id, a diffusers folder, a folder from `straighten`, or a RectifiedFlow file with its `preset`.
 
     By default the model goes to the best device, in bfloat16 where that is fast and harmless. `prompts` and
-    `call_arguments` are for pipelines, as in `from_pipeline`.
+    `call_arguments` are for pipelines, as in `from_pipeline`. `base` is the original of a straightened folder, for
+    one that cannot be opened by name.
     """
-    from bossflow.straightening import result
-
     name, place, kind = str(model), _device(device), _dtype(dtype)
     path = DEMO if name == "demo" else Path(name).expanduser()
     if (path / result.MANIFEST).exists():
-        origin = result.origin_of(path)
+        manifest = result.read_manifest(path)
+        if base is None and not manifest.origin:
+            raise BossflowError(f"{name} was straightened from a model made in Python. Use load(folder, base=flow).")
         given = {"dtype": dtype, "preset": preset, "prompts": prompts}
-        options = origin | {key: value for key, value in given.items() if value is not None} | call_arguments
-        return result.restore(path, load(options.pop("model"), device=place, batch_size=batch_size, **options))
+        options: dict[str, Any] = manifest.origin | {k: v for k, v in given.items() if v is not None} | call_arguments
+        return result.restore(path, manifest, base or load(device=place, batch_size=batch_size, **options))
     local = path.exists()
     origin = {"model": str(path.resolve()) if local and name != "demo" else name}
     try:

@@ -31,6 +31,10 @@ def gather(items: list[T]) -> list[T]:
     return [item for part in parts for item in part]
 
 
+def wait() -> None:
+    gather([])
+
+
 def add_in_place(tensor: Tensor) -> None:
     if count() > 1:
         dist.all_reduce(tensor)

@@ -56,6 +56,12 @@ def euler(sigmas: Iterable[float]) -> Plan:
     return adams(sigmas, 1).but(name="Euler")
 
 
+def is_euler(plan: Plan) -> bool:
+    """Whether a stock Euler sampler at the plan's sigmas would do the same."""
+    falls = (np.diff(plan.sigmas) < 0).all()
+    return bool(falls) and plan.bands.count == 1 and np.allclose(plan.table, euler(plan.sigmas).table, atol=1e-5)
+
+
 def heun(sigmas: Iterable[float], *, euler_last: bool = False) -> Plan:
     """Two calls a stage. A model is never called at σ = 0, so the last stage takes the midpoint rule, of the same
     order; with `euler_last` it takes one Euler call, which makes the count odd."""

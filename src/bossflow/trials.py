@@ -22,7 +22,7 @@ Source = Callable[[range], Tensor]  # the samples for a batch of draws
 @dataclass(frozen=True, eq=False)
 class Trial:
     name: str
-    calls: float
+    calls: int
     errors: Array  # each sample's mean squared error
     source: Source
     plan: Plan | None = None

@@ -52,6 +52,13 @@ def checked_steps(steps: int | Iterable[int], method: Method) -> list[int]:
     return sorted({whole_number("steps", k, most=most) for k in wanted})
 
 
+def checked_sizes(samples: int | None, budget: int | None) -> tuple[int | None, int | None]:
+    return (
+        None if samples is None else whole_number("samples", samples),
+        None if budget is None else whole_number("budget", budget),
+    )
+
+
 def _checked_grid(flow: Flow, grid: int | Sequence[float] | None, steps: int) -> tuple[int | None, Array | None]:
     """The number of intervals, and the grid itself if the user gave one."""
     if grid is None:
@@ -125,12 +132,14 @@ def _outcome(entrants: list[Plan], arena: Arena, floor: float, recording: Record
         log.warning(f"At {winner.calls} calls, {winner.name} beat the fitted solver in validation, so it is the plan.")
     if winner.error < 2 * floor:
         log.info(f"At {winner.calls} calls the error is near the reference's own. A finer grid may find a better plan.")
-    validation = {
+    validation: dict[str, Any] = {
         "noises": arena.draws.count,
         "held_out_conditions": holds_out(flow.conditions),
         "reference_error": floor,
         "errors": {trial.name: trial.error if np.isfinite(trial.error) else None for trial in trials},
     }
+    euler = min((trial for trial in trials if trial.plan and solvers.is_euler(trial.plan)), key=lambda trial: trial.error)
+    validation["best_euler"] = {"name": euler.name, "sigmas": entrants[trials.index(euler)].sigmas}
     plan = entrants[trials.index(winner)].but(model=flow.describe(), provenance=costs | {"validation": validation})
     return Outcome(plan, trials, arena, floor, recording)
 
@@ -161,11 +170,22 @@ def fitted_outcomes(
         floor = arena.floor(effort.floor)
         for k in group:
             costs = _provenance(recording.draws, "auto", effort.intervals, effort.calls([k], entrants))
-            costs |= {"search_calls": effort.search_calls([k]), "bellman_sigmas": bellman[k].tolist()}
+            costs |= {"search_calls": effort.search_calls([k])}
             fitted = best_fit(recording, times[k], times[k + 1][1:], bands, effort.attempts(k))
             plans = [fitted, *_rivals(recording, k, bellman[k])]
             outcomes[k] = _outcome(plans, arena, floor, recording, costs)
     return outcomes
+
+
+def bellman_outcomes(draws: Draws, plans: dict[int, Plan]) -> dict[int, Outcome]:
+    """The paper's plans, as they are, measured beside the stock solvers. The CLI's closing table comes from this."""
+    effort = default_effort(max(plans))
+    log.info(f"Measuring the plans: about {replace(effort, fitting=0).calls(list(plans), 3):,} more model calls.")
+    recording = default_recording(draws, effort)
+    arena = Arena(draws.of("validation", effort.validation), recording.solver)
+    floor = arena.floor(effort.floor)
+    rivals = {k: [rival for rival in _rivals(recording, k, np.array(plan.sigmas)) if rival.name != plan.name] for k, plan in plans.items()}
+    return {k: Outcome(plan, [arena.trial(p) for p in (plan, *rivals[k])], arena, floor, recording) for k, plan in plans.items()}
 
 
 @overload
@@ -192,8 +212,7 @@ def search(  # type: ignore[misc]
     an interrupted search resumes and another K reuses the recording.
     """
     wanted = checked_steps(steps, method)
-    samples = None if samples is None else whole_number("samples", samples)
-    budget = None if budget is None else whole_number("budget", budget)
+    samples, budget = checked_sizes(samples, budget)
     if noise is not None:
         if samples not in (None, len(checked_noise(flow, noise))):
             raise BossflowError(f"samples={samples}, but noise has {len(noise)} rows. Give only one of the two.")

@@ -10,13 +10,14 @@ from typing import Any
 
 import diffusers
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bossflow import schedules, solvers, stock
 from bossflow.convention import of_scheduler
 from bossflow.errors import BossflowError, brief, optional
 from bossflow.files import PathLike
 from bossflow.flow import HALF, Flow, batch_size_for, memory_guard
+from bossflow.identity import checksum
 from bossflow.integrations.diffusers import parts
 from bossflow.integrations.diffusers.scheduler import original_scheduler, scheduler_for
 from bossflow.integrations.diffusers.steering import Steering, Tap, leave
@@ -24,9 +25,12 @@ from bossflow.plan import Plan
 from bossflow.progress import log
 from bossflow.prompts import checked_prompts
 from bossflow.sampling import noise_from, sample
+from bossflow.store import digest
 
 OURS = {"prompt", "latents", "generator", "sigmas", "timesteps", "num_inference_steps", "output_type", "return_dict"}
 OURS |= {"num_images_per_prompt", "num_videos_per_prompt", "prompt_embeds", "callback_on_step_end", "denoising_end"}
+# Attention and feed-forward layers: the ones that diffusers and ComfyUI both know how to load.
+LORA_TARGETS = r".*\.(to_[qkv]|to_out\.0|add_[qkv]_proj|to_add_out|net\.0\.proj|net\.2|proj_mlp)"
 CHECK_STEPS = 8
 NETWORK_WEIGHTS_FOR_BATCH_OF_ONE = 5 * 10**8
 
@@ -124,7 +128,7 @@ def from_pipeline(
                 decode=partial(_decode, steering, texts[0]) if getattr(pipe, "vae", None) is not None else None,
                 own_solver=torch.no_grad()(partial(_own_solver, steering, texts[0])),
                 release=pipe.maybe_free_model_hooks,
-                opaque=True,
+                lora_targets=LORA_TARGETS,
             )
             _check_against_a_real_run(flow, steering, latents.dtype)
     except BossflowError:
@@ -157,4 +161,6 @@ def load_pipeline(
         pipe.enable_model_cpu_offload(device=device)
     else:
         pipe.to(device)
-    return from_pipeline(pipe, texts, **arguments)
+    modules = [part for part in pipe.components.values() if isinstance(part, nn.Module)]
+    context = digest(pipe.config.get("boundary_ratio"), [checksum(part) for part in modules])
+    return replace(from_pipeline(pipe, texts, **arguments), context=context)

@@ -15,6 +15,7 @@ from bossflow.errors import BossflowError
 from bossflow.flow import Conditions, Flow, batch_size_for, evaluating, pixels, precision
 from bossflow.progress import log
 from bossflow.sampling import sample
+from bossflow.store import digest
 
 UNETS = ("UNet2DModel", "UNet1DModel")
 WORTH_BFLOAT16 = 10**7  # weights; a smaller network is bound by memory, not arithmetic
@@ -77,6 +78,7 @@ def load_unet(
         convention=convention,
         conditions=torch.arange(classes) if classes else None,
         device=device,
+        context=digest({key: value for key, value in config.items() if not key.startswith("_")}),
         decode=pixels if len(shape) == 3 and shape[0] in (1, 3) and not (folder / "vqvae").exists() else None,
     )
     flow = flow if dtype else _fastest(flow, unet.num_parameters())

@@ -60,4 +60,5 @@ def load_checkpoint(path: Path, preset: str | None, device: torch.device, dtype:
     network = load_network(path, spec).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     decode = pixels if spec.centered else lambda x: x.clamp(0, 1)
     # The weights stay in float32, and so does the time embedding; a lower precision comes from autocast.
-    return from_callable(network, (3, spec.size, spec.size), noise_at=0, dtype=dtype, decode=decode)
+    flow = from_callable(network, (3, spec.size, spec.size), noise_at=0, dtype=dtype, decode=decode)
+    return replace(flow, context=repr(spec))

@@ -1,0 +1,3 @@
+from bossflow.cli import main
+
+main()

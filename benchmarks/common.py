@@ -39,7 +39,9 @@ class Bench:
 
     def arena(self, noises: int, steps: int = REFERENCE_STEPS) -> Arena:
         """Held-out noises and prompts."""
-        return Arena(self.draws.of("test", noises), reference.accurate(schedules.resampled(self.rivals.recording.grid, steps)))
+        return Arena(
+            self.draws.of("test", noises), reference.accurate(schedules.resampled(self.rivals.recording.grid, steps))
+        )
 
     def search(self, steps: int, budget: int | None = None) -> Plan:
         """What `bossflow.search` returns by default."""
@@ -52,7 +54,7 @@ def bench(name: str) -> Iterator[Bench]:
         yield Bench(draws, Rivals(default_recording(draws, Effort()), Effort.validation))
 
 
-def report(name: str, **figures: Any) -> None:
+def report(name: str, /, **figures: Any) -> None:
     """Print one line of results, and keep it in out/bench/results."""
     line = json.dumps(json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.3g}")))
     print(name, line, flush=True)

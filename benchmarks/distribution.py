@@ -22,7 +22,9 @@ def main(real: Path, inception: Path, samples: int = 512) -> None:
         def features(plan: Plan) -> Features:
             def joined(rows: range) -> torch.Tensor:
                 images = pixels(arena.draws.ends(plan, rows))
-                return arena.draws.store.cached(("features", images), lambda: torch.cat([*judges.features([images]).values()], 1))
+                return arena.draws.store.cached(
+                    ("features", images), lambda: torch.cat([*judges.features([images]).values()], 1)
+                )
 
             found = torch.cat([joined(rows) for rows in arena.draws.batches()])
             return dict(zip(judges.networks, found.split(2048, 1), strict=True))
@@ -37,7 +39,12 @@ def main(real: Path, inception: Path, samples: int = 512) -> None:
             plans |= {f"{steps}-fitted": b.search(steps), f"{steps}-stock": stock, f"{steps}-bellman": bellman}
         for name, plan in plans.items():
             found = distances(features(plan), truth, target)
-            report(f"distribution-{name}", plan=plan.name, **{key: value.model_dump() for key, value in found.items()})
+            report(
+                f"distribution-{name}",
+                plan=plan.name,
+                error=arena.trial(plan).error,
+                **{key: value.model_dump() for key, value in found.items()},
+            )
 
 
 if __name__ == "__main__":

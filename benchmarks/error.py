@@ -24,7 +24,9 @@ def main(model: str, noises: int = 64) -> None:
             )
         for steps in (4, 5, 6, 8):
             ours, peer = arena.trial(b.search(steps)), arena.trial(b.rivals.best_stock(2 * steps))
-            report(f"half-{model}-{steps}", ours=ours.error, peer=peer.error, name=peer.name, over=ours.error / peer.error)
+            report(
+                f"half-{model}-{steps}", ours=ours.error, peer=peer.error, name=peer.name, over=ours.error / peer.error
+            )
         report(f"floor-{model}", floor=arena.floor(8))
 
 

@@ -71,7 +71,14 @@ def sd3() -> Built:
         pooled_projection_dim=WIDTH,
         pos_embed_max_size=8,
     )
-    encoders = clip(True, 16), tokenizer(), clip(True, 16), tokenizer(), tf.T5EncoderModel(tf.T5Config(**T5)), tokenizer()
+    encoders = (
+        clip(True, 16),
+        tokenizer(),
+        clip(True, 16),
+        tokenizer(),
+        tf.T5EncoderModel(tf.T5Config(**T5)),
+        tokenizer(),
+    )
     pipe = df.StableDiffusion3Pipeline(transformer, df.FlowMatchEulerDiscreteScheduler(shift=3.0), vae(), *encoders)
     return pipe, {"height": 8, "width": 8, "max_sequence_length": 6, "guidance_scale": 3.0}
 
@@ -106,7 +113,9 @@ def qwen() -> Built:
     )
     rope = {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}}
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": WIDTH}
-    encoder = tf.Qwen2_5_VLForConditionalGeneration(tf.Qwen2_5_VLConfig(text_config=DECODER | rope, vision_config=vision))
+    encoder = tf.Qwen2_5_VLForConditionalGeneration(
+        tf.Qwen2_5_VLConfig(text_config=DECODER | rope, vision_config=vision)
+    )
     scheduler = df.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift_terminal=0.02)
     pipe = df.QwenImagePipeline(scheduler, video_vae(df.AutoencoderKLQwenImage), encoder, tokenizer(), transformer)
     return pipe, {"height": 32, "width": 48, "negative_prompt": "a"}
@@ -168,9 +177,13 @@ def stable_diffusion() -> Built:
 
 
 def sdxl() -> Built:
-    unet = text_unet(addition_embed_type="text_time", addition_time_embed_dim=4, projection_class_embeddings_input_dim=40)
+    unet = text_unet(
+        addition_embed_type="text_time", addition_time_embed_dim=4, projection_class_embeddings_input_dim=40
+    )
     scheduler = df.EulerDiscreteScheduler(**SD_NOISE, timestep_spacing="leading")
-    pipe = df.StableDiffusionXLPipeline(vae(), clip(False, 16), clip(True, 16), tokenizer(), tokenizer(), unet, scheduler)
+    pipe = df.StableDiffusionXLPipeline(
+        vae(), clip(False, 16), clip(True, 16), tokenizer(), tokenizer(), unet, scheduler
+    )
     return pipe, {"height": 8, "width": 8, "guidance_scale": 3.0}
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from bossflow.errors import BossflowError
-from bossflow.identity import Record
+from bossflow.records import Record
 
 LONG_AXIS = 256  # past this, an FFT beats a dense DCT matrix, and the ends matter too little to need a DCT
 CHUNK = 1 << 22  # numbers held in float64 at once
@@ -36,17 +36,24 @@ def unpacked_shape(shape: Sequence[int], patches: tuple[int, int] | None) -> tup
     return tuple(shape) if patches is None else (shape[1] // 4, 2 * patches[0], 2 * patches[1])
 
 
-def rings_for(shape: Sequence[int]) -> Bands:
-    """About eight log-spaced rings, or one band for a plain vector."""
+def rings_for(shape: Sequence[int], fine: bool = False) -> Bands:
+    """Eight log-spaced rings, or sixteen `fine` ones. A plain vector is one band."""
     longest = max(shape[1:], default=1)
-    return Bands(edges=np.geomspace(max(1.2 / longest, 0.004), 0.9, 7).round(5).tolist() if longest > 1 else ())
+    edges = np.geomspace(max(1.2 / longest, 0.004), *((1.1, 14) if fine else (0.9, 7)))
+    edges = np.sort(np.r_[[edges[0] / 2] * fine, edges])
+    return Bands(edges=edges.round(5).tolist() if longest > 1 else ())
 
 
 class Basis:
     """Bands laid over samples of one shape. A spectrum is (batch, channel groups, coefficients)."""
 
     def __init__(
-        self, bands: Bands, shape: Sequence[int], patches: tuple[int, int] | None, device: torch.device, dtype: torch.dtype
+        self,
+        bands: Bands,
+        shape: Sequence[int],
+        patches: tuple[int, int] | None,
+        device: torch.device,
+        dtype: torch.dtype,
     ):
         self.shape, self.patches, self.unpacked = tuple(shape), patches, unpacked_shape(shape, patches)
         if bands.axes and len(bands.axes) != self.unpacked[0]:

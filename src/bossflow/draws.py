@@ -29,7 +29,11 @@ def holds_out(conditions: Conditions) -> bool:
         return False
     if isinstance(conditions[0], str):
         return True
-    labels = conditions.ndim == 1 and not conditions.is_floating_point() if isinstance(conditions, Tensor) else isinstance(conditions[0], int)
+    labels = (
+        conditions.ndim == 1 and not conditions.is_floating_point()
+        if isinstance(conditions, Tensor)
+        else isinstance(conditions[0], int)
+    )
     return not labels and len(conditions) > 16
 
 

@@ -28,7 +28,9 @@ def read_text(path: PathLike, what: str, limit: int) -> str:
     except OSError as error:
         raise BossflowError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
-        raise BossflowError(f"The {what} {path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from error
+        raise BossflowError(
+            f"The {what} {path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8."
+        ) from error
 
 
 def read_tensors(path: PathLike) -> dict[str, Tensor]:

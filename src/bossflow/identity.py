@@ -5,16 +5,11 @@ from typing import Annotated
 
 import torch
 from accelerate.utils import align_module_device
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, NonNegativeInt, PositiveInt
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
 from torch import nn
 
+from bossflow.records import Record
 from bossflow.store import digest
-
-
-class Record(BaseModel):
-    """Frozen data that is stored as JSON, and checked when it is read."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class Weights(Record):

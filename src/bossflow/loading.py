@@ -106,4 +106,6 @@ def load(
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise BossflowError(f"Cannot open the model {name}: {brief(error)}") from error
     size = flow.batch_size if batch_size is None else batch_size_for(flow.shape, batch_size)
-    return replace(flow, name=name, revision=None if local else folder.name, batch_size=size, origin=flow.origin | origin)
+    return replace(
+        flow, name=name, revision=None if local else folder.name, batch_size=size, origin=flow.origin | origin
+    )

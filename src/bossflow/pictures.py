@@ -11,7 +11,9 @@ from bossflow.flow import Flow
 
 def to_image(pixels: Tensor) -> Image.Image:
     """From (1 or 3, height, width) in [0, 1]."""
-    return Image.fromarray((pixels.float().nan_to_num().clamp(0, 1) * 255).round().byte().permute(1, 2, 0).squeeze(2).cpu().numpy())
+    return Image.fromarray(
+        (pixels.float().nan_to_num().clamp(0, 1) * 255).round().byte().permute(1, 2, 0).squeeze(2).cpu().numpy()
+    )
 
 
 def _heat_maps(samples: Tensor, scale: float) -> Tensor:

@@ -4,17 +4,16 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field, JsonValue, ValidationError, model_validator
+from pydantic import Field, JsonValue, model_validator
 from torch import Tensor
 
 from bossflow.bands import Bands
-from bossflow.errors import BossflowError
 from bossflow.files import PathLike, read_text, write_text
-from bossflow.identity import Model, Record
+from bossflow.identity import Model
+from bossflow.records import Record, parse_record
 from bossflow.schedules import Array
 from bossflow.store import digest
 
-VERSION = 1
 MAX_STEPS = 1000
 MAX_BYTES = 32 << 20
 _FIRST_ERROR = Field(fail_fast=True)
@@ -29,7 +28,7 @@ class Plan(Record):
     """
 
     format: Literal["bossflow-plan"] = "bossflow-plan"
-    version: int = VERSION
+    version: int = 1
     name: str
     sigmas: Annotated[list[float], Field(min_length=2, max_length=MAX_STEPS + 1), _FIRST_ERROR]
     model: Model | None = None
@@ -54,7 +53,9 @@ class Plan(Record):
         return self
 
     @classmethod
-    def of_table(cls, name: str, sigmas: Array | list[float], table: Tensor | Array, bands: Bands | None = None) -> Self:
+    def of_table(
+        cls, name: str, sigmas: Array | list[float], table: Tensor | Array, bands: Bands | None = None
+    ) -> Self:
         """From a table (K, bands, K+1), or (K, K+1) for one band. Row k ends at column k+1."""
         table = table.reshape(len(table), -1, len(table) + 1)
         weights = [row[:, : k + 2].tolist() for k, row in enumerate(table)]
@@ -89,25 +90,6 @@ class Plan(Record):
     __str__ = __repr__
 
 
-class _Header(BaseModel):
-    format: Literal["bossflow-plan"]
-    version: Annotated[int, Field(ge=1)]
-
-
-def parse_plan(text: str, source: str) -> Plan:
-    try:
-        if (version := _Header.model_validate_json(text).version) > VERSION:
-            raise BossflowError(f"{source} has format version {version}; this bossflow reads {VERSION}. Upgrade it.")
-        return Plan.model_validate_json(text, strict=True)
-    except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        where = ".".join(map(str, first["loc"]))[:80]
-        raise BossflowError(
-            f"{source} is damaged or is not a plan ({where + ': ' if where else ''}{first['msg']}). "
-            "Restore it, or search again."
-        ) from error
-
-
 def load_plan(path: PathLike) -> Plan:
     """Read a file written by `Plan.save`."""
-    return parse_plan(read_text(path, "plan", MAX_BYTES), str(path))
+    return parse_record(Plan, read_text(path, "plan", MAX_BYTES), str(path))

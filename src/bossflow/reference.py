@@ -72,9 +72,9 @@ class Recording:
         """The combinations of the vectors that give the states and the velocities at `sigmas`."""
         return solvers.adams_dense(self.grid, ORDER, sigmas)
 
-    def states(self, sigmas: Array, rows: range) -> Tensor:
-        """The batch's states (len(sigmas), batch, *shape)."""
-        return torch.tensordot(torch.tensor(self.rows(sigmas)[0], dtype=torch.float32), self.vectors(rows), 1)
+    def states(self, sigma: float, rows: range) -> Tensor:
+        weights = torch.tensor(self.rows(np.array([sigma]))[0][0], dtype=torch.float32)
+        return torch.tensordot(weights, self.vectors(rows), 1)
 
     def energy(self, rows: Array) -> Array:
         """Mean squares (rings, n) of n combinations."""

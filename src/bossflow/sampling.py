@@ -91,7 +91,9 @@ def sample(
     """
     check_fits(flow, plan)
     if seeds is not None and noise is None and isinstance(seeds, Iterable):
-        indices = [whole_number("A seed", seed.item() if isinstance(seed, Tensor) else seed, 0, MAX_SEED) for seed in seeds]
+        indices = [
+            whole_number("A seed", seed.item() if isinstance(seed, Tensor) else seed, 0, MAX_SEED) for seed in seeds
+        ]
     elif noise is not None and seeds is None:
         indices = list(range(len(checked_noise(flow, noise))))
     else:
@@ -109,7 +111,9 @@ def sample(
         for first in range(0, len(indices), flow.batch_size):
             rows = slice(first, first + flow.batch_size)
             z = noise_from(indices[rows], flow.shape) if noise is None else noise[rows]
-            batches.append(endpoint(flow, plan, z, flow.pick(indices[rows]) if conditions is None else conditions[rows]))
+            batches.append(
+                endpoint(flow, plan, z, flow.pick(indices[rows]) if conditions is None else conditions[rows])
+            )
     finally:
         flow.release()
     return torch.cat(batches)

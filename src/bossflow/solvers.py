@@ -23,7 +23,9 @@ def _polynomial(grid: Array, last: int, order: int, origin: float, sigma: float)
 
 def _steps(grid: Array, order: int, ahead: int) -> Array:
     """The row that each interval adds. With `ahead` = 1 it also uses the velocity at the interval's end."""
-    return np.stack([_polynomial(grid, k + ahead, order + ahead, grid[k], grid[k + 1])[0] for k in range(len(grid) - 1 - ahead)])
+    return np.stack(
+        [_polynomial(grid, k + ahead, order + ahead, grid[k], grid[k + 1])[0] for k in range(len(grid) - 1 - ahead)]
+    )
 
 
 def _corrected(grid: Array, order: int) -> Array:

@@ -43,9 +43,12 @@ def digest(*parts: Any) -> str:
 class Store:
     folder: Path
 
+    def path(self, key: Any, suffix: str = "safetensors") -> Path:
+        return self.folder / f"{digest(VERSION, key)}.{suffix}"
+
     def cached(self, key: Any, compute: Callable[[], Tensor]) -> Tensor:
         """The tensor stored under `key`, on the CPU; computed first if it is not there."""
-        path = self.folder / f"{digest(VERSION, key)}.safetensors"
+        path = self.path(key)
         if not path.exists():
             write_tensors(path, {"value": compute()})
         return read_tensors(path)["value"]

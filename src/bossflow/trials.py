@@ -66,7 +66,9 @@ class Arena:
         finer = accurate(schedules.resampled(np.array(self.reference.sigmas), 2 * self.reference.steps))
         first = self.draws.of(self.draws.split, count)
         ends = self.picked(self.truth, range(count))
-        return float(Arena(first, finer).errors("Checking the reference", lambda rows: ends[rows.start : rows.stop]).mean())
+        return float(
+            Arena(first, finer).errors("Checking the reference", lambda rows: ends[rows.start : rows.stop]).mean()
+        )
 
     def picked(self, source: Source, indices: Sequence[int]) -> Tensor:
         """A few samples, on every process."""

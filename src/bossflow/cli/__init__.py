@@ -26,7 +26,9 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace results that wer
 Device = Annotated[str | None, Option(help="cpu, cuda or mps; by default the best at hand.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16; by default the fastest that does no harm.")]
 BatchSize = Annotated[int | None, Option(help="Samples through the model at once.")]
-Preset = Annotated[str | None, Option(help="For a checkpoint: cifar10, celeba-hq, afhq-cat, lsun-church, lsun-bedroom.")]
+Preset = Annotated[
+    str | None, Option(help="For a checkpoint: cifar10, celeba-hq, afhq-cat, lsun-church, lsun-bedroom.")
+]
 Prompts = Annotated[Path | None, Option(help="For a pipeline: a file with one prompt on each line.")]
 Settings = Annotated[
     list[str] | None,

@@ -64,9 +64,15 @@ class Job:
     def plans(self, paths: list[Path]) -> list[Plan]:
         if not paths and not (Path(self.model) / result.MANIFEST).exists():
             raise BossflowError("Name a plan with --plan. `bossflow search` makes one.")
-        files = [file for path in paths or [Path(self.model)] for file in (results_in(path, PLANS) if path.is_dir() else [path])]
+        files = [
+            file
+            for path in paths or [Path(self.model)]
+            for file in (results_in(path, PLANS) if path.is_dir() else [path])
+        ]
         if not files:
-            raise BossflowError(f"There is no plan in {paths[0] if paths else self.model}. `bossflow search` makes one.")
+            raise BossflowError(
+                f"There is no plan in {paths[0] if paths else self.model}. `bossflow search` makes one."
+            )
         return [load_plan(file) for file in files]
 
     def plan(self, path: Path | None) -> Plan:
@@ -97,7 +103,9 @@ def _print(report: Report, written: str) -> None:
     console.print(floor, *report.figures.summary, written, sep="\n", soft_wrap=True)
 
 
-def search(job: Job, steps: str, method: Any, seed: int, samples: int | None, grid: int | None, budget: int | None) -> None:
+def search(
+    job: Job, steps: str, method: Any, seed: int, samples: int | None, grid: int | None, budget: int | None
+) -> None:
     parts = re.split(r"[,;\s]+", steps.strip(",; "))
     wanted = searching.checked_steps([int(part) if part.isdecimal() else part for part in parts], method)  # type: ignore[misc]
     samples, budget = searching.checked_sizes(samples, budget)
@@ -106,7 +114,11 @@ def search(job: Job, steps: str, method: Any, seed: int, samples: int | None, gr
         settings = draws.fingerprint, method, seed, samples, grid, budget and (budget, wanted)
         with claim(out, "search", settings, r"plan-\d+\.json|report\.(html|json)|samples\.png", job.overwrite):
             # Earlier plans cost no calls, and the report should keep them.
-            earlier = processes.gather([int(path.stem[5:]) for path in results_in(out, r"plan-[1-9]\d*\.json")] if processes.rank() == 0 else [])
+            earlier = processes.gather(
+                [int(path.stem[5:]) for path in results_in(out, r"plan-[1-9]\d*\.json")]
+                if processes.rank() == 0
+                else []
+            )
             arguments = draws, sorted({*wanted, *earlier}), samples, grid, budget
             if method == "bellman":
                 plans = searching.bellman_plans(*arguments)
@@ -132,7 +144,9 @@ def search(job: Job, steps: str, method: Any, seed: int, samples: int | None, gr
 
 @torch.no_grad()
 def sample(job: Job, plan_file: Path | None, first: int, count: int, raw: bool) -> None:
-    seeds = range(whole_number("--seed", first, 0, MAX_SEED), first + whole_number("--count", count, most=MAX_SEED + 1 - first))
+    seeds = range(
+        whole_number("--seed", first, 0, MAX_SEED), first + whole_number("--count", count, most=MAX_SEED + 1 - first)
+    )
     plan, out = job.plan(plan_file), job.folder("samples")
     flow = job.open(plan)
     check_fits(flow, plan)
@@ -157,7 +171,13 @@ def sample(job: Job, plan_file: Path | None, first: int, count: int, raw: bool) 
 def evaluate(job: Job, plan_files: list[Path], **options: Any) -> None:
     plans, out = job.plans(plan_files), job.folder()
     flow = job.open(plans[0])
-    with claim(out, "evaluate", (flow.fingerprint(), [plan.key() for plan in plans], options), r"evaluation\.(html|json)", job.overwrite):
+    with claim(
+        out,
+        "evaluate",
+        (flow.fingerprint(), [plan.key() for plan in plans], options),
+        r"evaluation\.(html|json)",
+        job.overwrite,
+    ):
         report = evaluation.evaluate(flow, plans, cache=out / STORE, **options)
         report.save(out / "evaluation.html")
     _print(report, f"Wrote evaluation.html and evaluation.json in {out}.")
@@ -178,10 +198,14 @@ def straighten(job: Job, plan_file: Path, settings: dict[str, Any], **options: A
 def export(source: Path, out: Path | None, overwrite: bool) -> None:
     if source.is_dir() and not (source / result.MANIFEST).exists():
         raise BossflowError(f"{source} is not a straightened folder. Name one, or a plan file.")
-    files = [source / name for name in result.read_manifest(source).weights if "lora" in name] if source.is_dir() else []
+    files = (
+        [source / name for name in result.read_manifest(source).weights if "lora" in name] if source.is_dir() else []
+    )
     plan = load_plan(source / "plan.json" if source.is_dir() else source)
     out = out or (source / "export" if source.is_dir() else source.with_name(f"{source.stem}-export"))
     settings = plan.model_dump_json(), [result.file_digest(file) for file in files]
-    with claim(out, "export", settings, r"diffusers_snippet\.py|comfyui_(sigmas\.txt|lora(_2)?\.safetensors)", overwrite):
+    with claim(
+        out, "export", settings, r"diffusers_snippet\.py|comfyui_(sigmas\.txt|lora(_2)?\.safetensors)", overwrite
+    ):
         print(write_exports(plan, files, out))
     log.info(f"Wrote the exports in {out}.")

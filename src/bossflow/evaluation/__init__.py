@@ -67,7 +67,9 @@ def _add_distances(comparison: Comparison, judges: perception.Judges, real: list
 
     def features(title: str, source: Source) -> perception.Features:
         assert draws.flow.decode is not None
-        return judges.features(draws.flow.decode(source(rows).to(draws.flow.device)) for rows in draws.each(f"Judging {title}"))
+        return judges.features(
+            draws.flow.decode(source(rows).to(draws.flow.device)) for rows in draws.each(f"Judging {title}")
+        )
 
     truth = features("the reference", comparison.arena.truth)
     target = judges.features(perception.read_image(path)[None] for path in processes.share(real)) if real else truth

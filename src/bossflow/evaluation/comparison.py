@@ -101,7 +101,10 @@ class Comparison:
             galleries.append(Gallery(f"Samples in {calls} calls", strips + exact))
             for plan in (trial for trial in equal if self.trials[trial] == "plan"):
                 indices = np.argsort(-plan.errors)[:4].tolist()
-                worst += [self._labelled(plan, indices), (label, self._strip(self.arena.picked(self.arena.truth, indices)))]
+                worst += [
+                    self._labelled(plan, indices),
+                    (label, self._strip(self.arena.picked(self.arena.truth, indices))),
+                ]
         return [*galleries, Gallery("Each plan's worst samples, above the reference's", worst)]
 
     def report(self, summary: list[str] | None = None) -> Report:
@@ -114,7 +117,9 @@ class Comparison:
             model=draws.flow.describe(),
             split=draws.split,
             samples=draws.count,
-            conditions=[] if conditions is None else [str(c.tolist() if isinstance(c, Tensor) else c)[:300] for c in conditions],
+            conditions=[]
+            if conditions is None
+            else [str(c.tolist() if isinstance(c, Tensor) else c)[:300] for c in conditions],
             conditions_held_out=holds_out(draws.flow.conditions),
             reference_calls=self.arena.reference.steps,
             reference_error=self.floor,

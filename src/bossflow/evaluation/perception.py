@@ -17,7 +17,7 @@ from bossflow.evaluation.inception import load_inception
 from bossflow.evaluation.statistics import Estimate
 from bossflow.files import PathLike
 from bossflow.flow import Flow
-from bossflow.identity import Record
+from bossflow.records import Record
 
 DINO = "facebook/dinov2-small"
 FEWEST = 16
@@ -62,9 +62,13 @@ def real_images(folder: PathLike, count: int) -> list[Path]:
     size = read_image(paths[0]).shape[1:]
     for path in paths[1:]:
         if (other := read_image(path).shape[1:]) != size:
-            raise BossflowError(f"{path} is {other[1]}×{other[0]}, but {paths[0].name} is {size[1]}×{size[0]}. Use one size.")
+            raise BossflowError(
+                f"{path} is {other[1]}×{other[0]}, but {paths[0].name} is {size[1]}×{size[0]}. Use one size."
+            )
     if len(paths) < count:
-        raise BossflowError(f"{folder} has too few images: {len(paths)}, for {count} samples. Add some, or lower samples.")
+        raise BossflowError(
+            f"{folder} has too few images: {len(paths)}, for {count} samples. Add some, or lower samples."
+        )
     return [paths[i * len(paths) // count] for i in range(count)]
 
 
@@ -87,7 +91,9 @@ class Judges:
 
 def judges_for(flow: Flow, samples: int, dino: bool, inception: PathLike | None) -> Judges:
     if flow.decode is None:
-        raise BossflowError(f"{flow.name} does not make images, so it has no image metrics. Give from_callable a decode.")
+        raise BossflowError(
+            f"{flow.name} does not make images, so it has no image metrics. Give from_callable a decode."
+        )
     if samples < FEWEST:
         raise BossflowError(f"{samples} samples are too few for image metrics. Use at least {FEWEST}, and better 500.")
     optional("torchmetrics", "metrics")

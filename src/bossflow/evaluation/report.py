@@ -13,9 +13,10 @@ from bossflow import processes
 from bossflow.evaluation.perception import Distances
 from bossflow.evaluation.statistics import Estimate
 from bossflow.files import PathLike, write_text
-from bossflow.identity import Model, Record
+from bossflow.identity import Model
+from bossflow.records import Record
 
-Kind = Literal["plan", "stock", "paper", "adaptive"]
+Kind = Literal["plan", "stock", "paper", "adaptive", "before"]
 
 
 class Row(Record):
@@ -84,7 +85,9 @@ class Report:
 
         pages = jinja2.Environment(loader=jinja2.PackageLoader("bossflow.evaluation", "."), autoescape=True)
         pages.filters |= {"url": _data_url, "short": lambda value: f"{value:.3g}"}
-        return pages.get_template("report.html").render(f=self.figures, galleries=self.galleries, charts=charts.draw(self.figures))
+        return pages.get_template("report.html").render(
+            f=self.figures, galleries=self.galleries, charts=charts.draw(self.figures)
+        )
 
     def save(self, path: PathLike) -> None:
         """Write the page, and the figures beside it as .json. A path that ends in .json gets the figures alone."""

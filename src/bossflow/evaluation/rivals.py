@@ -43,7 +43,9 @@ class Rivals:
     def stock(self, steps: int) -> list[Plan]:
         """Each of diffusers' families at its best setting, and the model's own solver."""
         ranked, own = self._ranked(steps), self.recording.draws.flow.own_solver
-        best = [self._best([plan for plan in ranked if family(plan) == name]) for name in dict.fromkeys(map(family, ranked))]
+        best = [
+            self._best([plan for plan in ranked if family(plan) == name]) for name in dict.fromkeys(map(family, ranked))
+        ]
         return best + list(filter(None, [own and own(steps)]))
 
     def best_stock(self, steps: int) -> Plan:
@@ -69,7 +71,9 @@ def rk45(flow: Flow, noise: Tensor, conditions: Conditions) -> tuple[Tensor, int
         calls += 1
         parts = [slice(first, first + flow.batch_size) for first in range(0, len(x), flow.batch_size)]
         time = min(max(float(sigma), RK45_END), start)
-        return torch.cat([flow.velocity(x[part], time, None if conditions is None else conditions[part]) for part in parts])
+        return torch.cat(
+            [flow.velocity(x[part], time, None if conditions is None else conditions[part]) for part in parts]
+        )
 
     tolerance = 1e-3 if flow.dtype in HALF else 1e-5  # any tighter, and the solver chases rounding noise
     x = first_state(flow, start, noise)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from bossflow.errors import optional
-from bossflow.identity import Record
+from bossflow.records import Record
 from bossflow.schedules import Array
 
 

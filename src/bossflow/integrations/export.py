@@ -93,9 +93,14 @@ def export(plan: Plan, loras: list[Path], out: Path) -> str:
     if euler is not None:
         sigmas = native_sigmas(euler)
         snippet = DIFFUSION_SNIPPET if euler.model and euler.model.diffusion else FLOW_SNIPPET
-        write_text(out / "diffusers_snippet.py", f"# {statement}\n" + snippet.format(sigmas=sigmas, calls=sigmas[:-1], steps=euler.steps))
+        write_text(
+            out / "diffusers_snippet.py",
+            f"# {statement}\n" + snippet.format(sigmas=sigmas, calls=sigmas[:-1], steps=euler.steps),
+        )
         # ComfyUI's ManualSigmas misreads exponents.
-        write_text(out / "comfyui_sigmas.txt", ", ".join(np.format_float_positional(s, trim="0") for s in sigmas) + "\n")
+        write_text(
+            out / "comfyui_sigmas.txt", ", ".join(np.format_float_positional(s, trim="0") for s in sigmas) + "\n"
+        )
     for path in loras:
         write_tensors(out / path.name.replace("pytorch_lora_weights", "comfyui_lora"), comfyui_lora(read_tensors(path)))
     return statement

@@ -21,8 +21,8 @@ from bossflow.sampling import checked_noise
 from bossflow.schedules import Array
 from bossflow.searching.bellman import cheapest_paths, jump_costs
 from bossflow.searching.budget import Effort, default_effort, within
-from bossflow.searching.fit import bands_for, best_fit
-from bossflow.searching.times import bellman_times, fitted_times, predicted_error
+from bossflow.searching.fit import bands_for, fit
+from bossflow.searching.times import bellman_times, predicted_error, schedules_to_try
 from bossflow.stock import stock_plans
 from bossflow.trials import Arena, Trial
 
@@ -68,7 +68,9 @@ def _checked_grid(flow: Flow, grid: int | Sequence[float] | None, steps: int) ->
     if steps > intervals:
         raise BossflowError(f"{steps} steps do not fit on a grid of {intervals} intervals. Raise grid.")
     if sigmas is not None and sigmas[0] > flow.convention.start + 1e-6:
-        raise BossflowError(f"The grid starts at σ={sigmas[0]}, past this model's largest, {flow.convention.start:.6f}.")
+        raise BossflowError(
+            f"The grid starts at σ={sigmas[0]}, past this model's largest, {flow.convention.start:.6f}."
+        )
     return intervals, sigmas
 
 
@@ -99,7 +101,11 @@ def bellman_plans(
     vectors = np.eye(intervals + 1)
     states = np.concatenate([vectors[:1], recording.solver.table[:, 0].numpy()])
     paths = cheapest_paths(jump_costs(recording.gram[0], sigmas, states, vectors[1:]), max(steps))
-    found = {"name": "Bellman Euler", "model": flow.describe(), "provenance": _provenance(draws, "bellman", intervals, calls)}
+    found = {
+        "name": "Bellman Euler",
+        "model": flow.describe(),
+        "provenance": _provenance(draws, "bellman", intervals, calls),
+    }
     return {k: solvers.euler(sigmas[paths[k]]).but(**found) for k in steps}
 
 
@@ -116,7 +122,12 @@ def _rivals(recording: Recording, steps: int, bellman: Array) -> list[Plan]:
     flow = recording.draws.flow
     own = flow.own_solver(steps) if flow.own_solver else None
     stock = likeliest(recording, stock_plans(flow.convention, steps))[:1]
-    return [*stock, *([own] if own else []), solvers.euler(bellman).but(name="Bellman Euler"), uniform_euler(flow, steps)]
+    return [
+        *stock,
+        *([own] if own else []),
+        solvers.euler(bellman).but(name="Bellman Euler"),
+        uniform_euler(flow, steps),
+    ]
 
 
 def default_recording(draws: Draws, effort: Effort, sigmas: Array | None = None) -> Recording:
@@ -138,7 +149,9 @@ def _outcome(entrants: list[Plan], arena: Arena, floor: float, recording: Record
         "reference_error": floor,
         "errors": {trial.name: trial.error if np.isfinite(trial.error) else None for trial in trials},
     }
-    euler = min((trial for trial in trials if trial.plan and solvers.is_euler(trial.plan)), key=lambda trial: trial.error)
+    euler = min(
+        (trial for trial in trials if trial.plan and solvers.is_euler(trial.plan)), key=lambda trial: trial.error
+    )
     validation["best_euler"] = {"name": euler.name, "sigmas": entrants[trials.index(euler)].sigmas}
     plan = entrants[trials.index(winner)].but(model=flow.describe(), provenance=costs | {"validation": validation})
     return Outcome(plan, trials, arena, floor, recording)
@@ -165,13 +178,17 @@ def fitted_outcomes(
     outcomes = {}
     for effort, group in groups.items():
         recording = default_recording(draws, effort, sigmas)
-        times, bellman = fitted_times(recording, max(group) + 1), bellman_times(recording, max(group))
-        bands, arena = bands_for(recording), Arena(draws.of("validation", effort.validation), recording.solver)
+        times, bellman = schedules_to_try(recording, group), bellman_times(recording, max(group))
+        bands = bands_for(recording.draws, recording.states)
+        arena = Arena(draws.of("validation", effort.validation), recording.solver)
         floor = arena.floor(effort.floor)
         for k in group:
             costs = _provenance(recording.draws, "auto", effort.intervals, effort.calls([k], entrants))
             costs |= {"search_calls": effort.search_calls([k])}
-            fitted = best_fit(recording, times[k], times[k + 1][1:], bands, effort.attempts(k))
+            fits = [
+                fit(recording.draws, recording.states, attempt, bands) for attempt in times[k][: effort.attempts(k)]
+            ]
+            fitted, _ = min(fits, key=lambda found: found[1])
             plans = [fitted, *_rivals(recording, k, bellman[k])]
             outcomes[k] = _outcome(plans, arena, floor, recording, costs)
     return outcomes
@@ -184,8 +201,14 @@ def bellman_outcomes(draws: Draws, plans: dict[int, Plan]) -> dict[int, Outcome]
     recording = default_recording(draws, effort)
     arena = Arena(draws.of("validation", effort.validation), recording.solver)
     floor = arena.floor(effort.floor)
-    rivals = {k: [rival for rival in _rivals(recording, k, np.array(plan.sigmas)) if rival.name != plan.name] for k, plan in plans.items()}
-    return {k: Outcome(plan, [arena.trial(p) for p in (plan, *rivals[k])], arena, floor, recording) for k, plan in plans.items()}
+    rivals = {
+        k: [rival for rival in _rivals(recording, k, np.array(plan.sigmas)) if rival.name != plan.name]
+        for k, plan in plans.items()
+    }
+    return {
+        k: Outcome(plan, [arena.trial(p) for p in (plan, *rivals[k])], arena, floor, recording)
+        for k, plan in plans.items()
+    }
 
 
 @overload

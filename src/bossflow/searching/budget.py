@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from bossflow.draws import PROBE_CALLS
 from bossflow.errors import BossflowError
 from bossflow.reference import PILOT_INTERVALS
-
+from bossflow.searching.times import ATTEMPTS
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Effort:
     floor: int = 2  # validation noises that are solved again in twice the steps
 
     def attempts(self, steps: int) -> int:
-        return min(max(self.fitting // steps, 1), 3)
+        return min(max(self.fitting // steps, 1), len(ATTEMPTS))
 
     def per_trajectory(self, steps: Sequence[int]) -> int:
         return self.intervals + sum(k * self.attempts(k) for k in steps)

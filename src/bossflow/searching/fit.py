@@ -4,42 +4,45 @@ Step k runs the plan so far, calls the model at the state really reached, and re
 on [x_0, v_0, …, v_k] in each band. So each step also repairs the errors before it.
 """
 
+from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from bossflow.bands import Bands, unpacked_shape
+from bossflow.bands import Bands, rings_for, unpacked_shape
 from bossflow.draws import Draws
 from bossflow.flow import Conditions
 from bossflow.plan import Plan
 from bossflow.progress import bar
-from bossflow.reference import Recording, added_up, basis_of
+from bossflow.reference import added_up, basis_of
 from bossflow.sampling import first_state
 from bossflow.schedules import Array
 from bossflow.stepper import Stepper
 from bossflow.store import digest
 
+States = Callable[[float, range], Tensor]  # the reference's states at a σ, for a batch of draws
+
 FOLDS = 4
 PULLS = (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1e3)  # towards the weights that all bands would share
-MAX_AXES = 32
+MAX_AXES = 16
 
 
-def bands_for(recording: Recording) -> Bands:
-    """The recording's rings, crossed with the principal axes of its samples' channels."""
-    flow = recording.draws.flow
-    channels = unpacked_shape(flow.shape, flow.patches)[0]
-    if not recording.rings.edges or not 1 < channels <= MAX_AXES:
-        return recording.rings
+def bands_for(draws: Draws, states: States) -> Bands:
+    """Fine rings, crossed with the principal axes of the samples' channels."""
+    flow = draws.flow
+    shape = unpacked_shape(flow.shape, flow.patches)
+    channels, rings = shape[0], rings_for(shape, fine=True)
+    if not rings.edges or not 1 < channels <= MAX_AXES:
+        return rings
     moments = torch.zeros(channels, channels, dtype=torch.float64)
-    for rows in recording.draws.batches():
-        ends = basis_of(flow, Bands()).split(recording.states(np.zeros(1), rows)[0])
+    for rows in draws.batches():
+        ends = basis_of(flow, Bands()).split(states(0.0, rows))
         values = ends.reshape(len(rows), channels, -1).double()
         moments += (values @ values.mT).sum(0)
     axes = torch.linalg.eigh(added_up(moments)).eigenvectors.T.flip(0)
     axes *= axes.gather(1, axes.abs().argmax(1, keepdim=True)).sign()
-    return Bands(edges=recording.rings.edges, axes=axes.tolist())
+    return Bands(edges=rings.edges, axes=axes.tolist())
 
 
 def _solve(gram: Tensor, pull: float, prior: Tensor | float) -> Tensor:
@@ -74,10 +77,9 @@ def _replayed_call(draws: Draws, plan: Plan, history: list[Tensor], noise: Tenso
     return draws.flow.velocity(x, plan.sigmas[len(history)], conditions).float()
 
 
-def fit(recording: Recording, sigmas: Array, bands: Bands) -> tuple[Plan, float]:
+def fit(draws: Draws, states: States, sigmas: Array, bands: Bands) -> tuple[Plan, float]:
     """The plan at `sigmas` and its cross-validated endpoint error, for one model call a step and a trajectory."""
-    draws, steps = recording.draws, len(sigmas) - 1
-    basis, scale = basis_of(draws.flow, bands), draws.flow.convention.scale
+    steps, basis = len(sigmas) - 1, basis_of(draws.flow, bands)
     table = torch.zeros(steps, bands.count, steps + 1, dtype=torch.float64)
     calls: list[str] = []  # the names of the stored velocities
     with bar(f"Fitting {steps} steps", steps) as update:
@@ -89,24 +91,13 @@ def fit(recording: Recording, sigmas: Array, bands: Bands) -> tuple[Plan, float]
                 history: list[Tensor] = []
                 for call in calls:
                     history.append(draws.cached(call, rows, partial(_replayed_call, draws, so_far, history)))
-                first, target = recording.states(np.array([recording.grid[0], sigmas[k + 1]]), rows)
-                first *= scale(sigmas[0]) / scale(recording.grid[0])
+                first, target = (
+                    first_state(draws.flow, sigmas[0], draws.inputs(rows)[0]).cpu(),
+                    states(sigmas[k + 1], rows),
+                )
                 spectra = torch.stack([basis.split(vector) for vector in (first, *history, target)])
                 for row in rows[:FOLDS]:
                     folds[row % FOLDS] += basis.gram(spectra[:, row - rows.start :: FOLDS])
             table[k, :, : k + 2], error = regress(added_up(folds))
             update(advance=1)
     return Plan.of_table("Fitted", sigmas, table, bands), error / draws.count
-
-
-def best_fit(recording: Recording, times: Array, late: Array, bands: Bands, attempts: int) -> Plan:
-    """The best of up to three fits between `times` and `late`, a schedule that starts further from pure noise.
-
-    A call at pure noise tells little, so it pays to show the model the noise at a later time, and to let the other
-    steps repair the difference. How much later, only real calls can tell.
-    """
-    fits = [fit(recording, times + share * (late - times), bands) for share in (0.0, 0.5)[:attempts]]
-    if attempts > 2:
-        share = 0.75 if fits[1][1] < 0.7 * fits[0][1] else 0.3
-        fits.append(fit(recording, times + share * (late - times), bands))
-    return min(fits, key=lambda fitted: fitted[1])[0]

@@ -8,6 +8,8 @@ from bossflow.reference import Recording
 from bossflow.schedules import Array
 from bossflow.searching.bellman import cheapest_paths, jump_costs
 
+ATTEMPTS = ((0.7, 0.0), (0.7, 0.5), (1.0, 0.5), (1.0, 0.0))  # the gain's power, and how late to start
+
 
 def candidate_times(recording: Recording) -> Array:
     """The recording's grid, cut finer by interpolation."""
@@ -22,15 +24,15 @@ def bellman_times(recording: Recording, most: int) -> dict[int, Array]:
     return {steps: grid[path] for steps, path in cheapest_paths(costs, most).items()}
 
 
-def fitted_times(recording: Recording, most: int) -> dict[int, Array]:
+def fitted_times(recording: Recording, most: int, power: float) -> dict[int, Array]:
     """Schedules for the fitted solver, for every K up to `most`.
 
     This is Bellman's recursion with a better predictor than Euler's: a jump costs what least squares on x_0 and the
-    velocities so far leaves of the next state, each ring weighted by its gain. The cost depends on the whole path, so
-    this is a beam search, with one path kept for each time.
+    velocities so far leaves of the next state, each ring weighted by its gain to some `power`. The cost depends on
+    the whole path, so this is a beam search, with one path kept for each time.
     """
     grid = candidate_times(recording)
-    n, gain = len(grid), recording.gain(grid)
+    n, gain = len(grid), recording.gain(grid) ** power
     rows = np.concatenate(recording.rows(grid))  # n states, then n velocities
     products = rows @ recording.gram @ rows.T
     squares = products.diagonal(axis1=1, axis2=2)
@@ -52,6 +54,19 @@ def fitted_times(recording: Recording, most: int) -> dict[int, Array]:
         paths, totals = np.c_[paths[parents], ends], costs[parents, ends]
         factors, left = factors[parents], left[parents]
     return best
+
+
+def schedules_to_try(recording: Recording, steps: list[int]) -> dict[int, list[Array]]:
+    """For each K, schedules in the order in which they deserve a fit. Only real calls can tell them apart.
+
+    They differ in two ways. Later steps repair part of an early error, so a gain may count for less than in full.
+    And a call at pure noise tells little, so it may pay to show the model the noise at a later time: half-way to the
+    schedule of K+1 calls without its first.
+    """
+    times = {power: fitted_times(recording, max(steps) + 1, power) for power in {power for power, _ in ATTEMPTS}}
+    return {
+        k: [(1 - late) * times[power][k] + late * times[power][k + 1][1:] for power, late in ATTEMPTS] for k in steps
+    }
 
 
 def predicted_error(recording: Recording, plan: Plan) -> float:

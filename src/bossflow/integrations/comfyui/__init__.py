@@ -28,7 +28,9 @@ def _check(plan: Plan, model: Any, sigmas: Tensor, extra_args: dict[str, Any]) -
     if sigmas.shape != wanted.shape or not torch.allclose(sigmas.cpu().float(), wanted):
         raise BossflowError("This sampler runs at its plan's own times. Connect the node's SIGMAS to it, unchanged.")
     if extra_args.get("denoise_mask") is not None or model.latent_image.any() or not model.noise.any():
-        raise BossflowError("A plan starts from pure noise. Give it an empty latent with no mask, and let it add noise.")
+        raise BossflowError(
+            "A plan starts from pure noise. Give it an empty latent with no mask, and let it add noise."
+        )
     return diffusion
 
 

@@ -35,7 +35,10 @@ def patches_of(pipe: Any, shape: tuple[int, ...], height: int | None, width: int
     """The rows and columns of 2×2 patches, if a latent of this shape is packed as Flux and Qwen-Image pack theirs."""
     if len(shape) != 2 or not hasattr(pipe, "_unpack_latents"):
         return None
-    rows, columns = ((size or pipe.default_sample_size * pipe.vae_scale_factor) // (2 * pipe.vae_scale_factor) for size in (height, width))
+    rows, columns = (
+        (size or pipe.default_sample_size * pipe.vae_scale_factor) // (2 * pipe.vae_scale_factor)
+        for size in (height, width)
+    )
     if rows * columns != shape[0] or shape[1] % 4:
         raise BossflowError(f"{type(pipe).__name__} packs its latents in a way that bossflow does not know.")
     return rows, columns

@@ -150,12 +150,18 @@ def _is_json(value: Any) -> bool:
 
 
 def load_pipeline(
-    name: str, device: torch.device, dtype: torch.dtype | None, prompts: Sequence[str] | PathLike | None, arguments: dict[str, Any]
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    prompts: Sequence[str] | PathLike | None,
+    arguments: dict[str, Any],
 ) -> Flow:
     optional("transformers", "pipelines")
     texts = checked_prompts(prompts)
     on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    pipe = diffusers.DiffusionPipeline.from_pretrained(name, torch_dtype=dtype or (torch.bfloat16 if on_gpu else torch.float32))
+    pipe = diffusers.DiffusionPipeline.from_pretrained(
+        name, torch_dtype=dtype or (torch.bfloat16 if on_gpu else torch.float32)
+    )
     arguments = dict(arguments)
     if arguments.pop("offload", False):
         pipe.enable_model_cpu_offload(device=device)

@@ -17,8 +17,9 @@ from bossflow.errors import BossflowError
 from bossflow.files import PathLike
 from bossflow.identity import weights_of
 from bossflow.integrations.diffusers import parts
-from bossflow.plan import Plan, load_plan, parse_plan
+from bossflow.plan import Plan, load_plan
 from bossflow.progress import log
+from bossflow.records import parse_record
 from bossflow.stepper import Stepper
 
 
@@ -48,7 +49,7 @@ class PlanScheduler(SchedulerMixin, ConfigMixin):
 
     @register_to_config
     def __init__(self, plan: str, replaced: str, num_train_timesteps: int = 1000, any_model: bool = False):
-        self.loaded_plan = parse_plan(plan, "The scheduler's plan")
+        self.loaded_plan = parse_record(Plan, plan, "The scheduler's plan")
         config = json.loads(replaced)
         self.original = getattr(diffusers, config["_class_name"]).from_config(config)
         self.convention = of_scheduler(self.original)
@@ -132,7 +133,9 @@ class PlanScheduler(SchedulerMixin, ConfigMixin):
             patches = plan.model.patches if plan.model and len(shape) == 2 else None
             if patches and shape[0] != patches[0] * patches[1]:
                 raise BossflowError("Outside a pipeline, packed latents must have the size that the plan was found at.")
-        self._state = sample.to(torch.promote_types(sample.dtype, torch.float32)) * self.convention.scale(plan.sigmas[0])
+        self._state = sample.to(torch.promote_types(sample.dtype, torch.float32)) * self.convention.scale(
+            plan.sigmas[0]
+        )
         return Stepper(plan, self._state, patches)
 
     def step(
@@ -143,8 +146,12 @@ class PlanScheduler(SchedulerMixin, ConfigMixin):
             self._stepper = self._begin(sample)
         elif self._stepper.index == self.loaded_plan.steps:
             raise BossflowError(f"The plan's {self.loaded_plan.steps} steps are done. Call set_timesteps to run again.")
-        elif _version(self._sent) != self._sent_version or not (sample is self._sent or torch.equal(sample, self._sent)):
-            raise BossflowError("The latents were edited between steps, which a plan cannot follow. Use a stock scheduler.")
+        elif _version(self._sent) != self._sent_version or not (
+            sample is self._sent or torch.equal(sample, self._sent)
+        ):
+            raise BossflowError(
+                "The latents were edited between steps, which a plan cannot follow. Use a stock scheduler."
+            )
         sigma, following = self.loaded_plan.sigmas[self._stepper.index : self._stepper.index + 2]
         output = model_output[:, : sample.shape[1]].to(self._state.dtype)
         self._state = self._stepper.step(self.convention.velocity(output, self._state, sigma))
@@ -161,7 +168,9 @@ def scheduler_for(plan: Plan, original: Any, any_model: bool) -> PlanScheduler:
     of_scheduler(original)
     if getattr(diffusers, type(original).__name__, None) is not type(original):
         raise BossflowError(f"{type(original).__name__} is not a stock diffusers scheduler. Set one first.")
-    scheduler = PlanScheduler(plan.model_dump_json(), original.to_json_string(), original.config.num_train_timesteps, any_model)
+    scheduler = PlanScheduler(
+        plan.model_dump_json(), original.to_json_string(), original.config.num_train_timesteps, any_model
+    )
     scheduler.original = original
     return scheduler
 

@@ -39,7 +39,9 @@ class Tap:
         self.sigmas = sigma.detach().reshape(1).float()
         self.timesteps, self.on_step = convention.timestep(sigma.reshape(1).float()), on_step
 
-    def set_timesteps(self, num_inference_steps: Any = None, device: Any = None, sigmas: Any = None, mu: Any = None) -> None:
+    def set_timesteps(
+        self, num_inference_steps: Any = None, device: Any = None, sigmas: Any = None, mu: Any = None
+    ) -> None:
         self.timesteps = self.timesteps.to(device)
 
     def set_begin_index(self, begin_index: int = 0) -> None:

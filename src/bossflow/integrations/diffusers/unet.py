@@ -57,15 +57,17 @@ def _fastest(flow: Flow, weights: int) -> Flow:
     return fast
 
 
-def load_unet(
-    folder: Path, name: str, kind: str, device: torch.device, dtype: torch.dtype | None
-) -> Flow:
+def load_unet(folder: Path, name: str, kind: str, device: torch.device, dtype: torch.dtype | None) -> Flow:
     convention = of_scheduler(_scheduler(folder))
     unet = getattr(diffusers, kind).from_pretrained(folder / "unet" if (folder / "unet").is_dir() else folder)
     config = unet.config
     if config.time_embedding_type == "learned" or config.get("class_embed_type") or config.sample_size is None:
         raise BossflowError(f"{name} needs a sample_size, continuous time and plain class labels. Use from_callable.")
-    sizes = [config.sample_size] * (1 + (kind == "UNet2DModel")) if isinstance(config.sample_size, int) else config.sample_size
+    sizes = (
+        [config.sample_size] * (1 + (kind == "UNet2DModel"))
+        if isinstance(config.sample_size, int)
+        else config.sample_size
+    )
     shape = (config.in_channels, *sizes)
     classes = config.get("num_class_embeds")
     flow = Flow(

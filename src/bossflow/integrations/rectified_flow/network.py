@@ -45,7 +45,9 @@ def _attention(channels: int) -> nn.Module:
 
 
 def _to_image(channels: int) -> nn.Module:
-    return nn.Sequential(nn.GroupNorm(_groups(channels), channels, 1e-6), nn.SiLU(), nn.Conv2d(channels, 3, 3, padding=1))
+    return nn.Sequential(
+        nn.GroupNorm(_groups(channels), channels, 1e-6), nn.SiLU(), nn.Conv2d(channels, 3, 3, padding=1)
+    )
 
 
 class Stage(nn.Module):
@@ -107,7 +109,9 @@ class Ascent(nn.Module):
         self.to_image = _to_image(width) if spec.ncsn or level == 0 else None
         self.double_size = Stage(spec, width, width, resample=1) if level else None
 
-    def forward(self, h: Tensor, skips: list[Tensor], image: Tensor | None, time: Tensor) -> tuple[Tensor, Tensor | None]:
+    def forward(
+        self, h: Tensor, skips: list[Tensor], image: Tensor | None, time: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
         for stage in self.stages:
             h = stage(torch.cat([h, skips.pop()], 1), time)
         if self.to_image is not None:
@@ -124,7 +128,9 @@ class Network(nn.Module):
         super().__init__()
         self.spec, width, levels = spec, spec.width, range(len(spec.multipliers))
         self.register_buffer("frequencies", torch.zeros(width if spec.ncsn else 0))
-        self.time = nn.Sequential(nn.Linear(width * (1 + spec.ncsn), 4 * width), nn.SiLU(), nn.Linear(4 * width, 4 * width))
+        self.time = nn.Sequential(
+            nn.Linear(width * (1 + spec.ncsn), 4 * width), nn.SiLU(), nn.Linear(4 * width, 4 * width)
+        )
         self.first = nn.Conv2d(3, width, 3, padding=1)
         skips = [width]
         self.down = nn.ModuleList(Descent(spec, level, skips) for level in levels)

@@ -21,6 +21,7 @@ from bossflow.trials import Arena
 
 CIFAR = "google/ddpm-cifar10-32"
 REFERENCE_STEPS = 64
+STORE = OUT / "store"
 
 
 def model(name: str) -> Flow:
@@ -50,7 +51,7 @@ class Bench:
 
 @contextmanager
 def bench(name: str) -> Iterator[Bench]:
-    with open_draws(model(name), 0, OUT / "store") as draws:
+    with open_draws(model(name), 0, STORE) as draws:
         yield Bench(draws, Rivals(default_recording(draws, Effort()), Effort.validation))
 
 

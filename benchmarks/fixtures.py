@@ -1,14 +1,18 @@
 """The models that the benchmarks run on. Those that need training are trained once, into out/bench."""
 
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
 from torch import Tensor, nn
 
 from benchmarks.tiny_pipelines import CLASSES, build
+from bossflow.convention import of_scheduler
 from bossflow.files import read_tensors, write_tensors
+from bossflow.flow import Flow, from_callable
 from scripts.train_demo import fashion_mnist, train
 
 OUT = Path("out/bench")
@@ -48,3 +52,46 @@ def tiny_flux(updates: int = 1500, batch: int = 48) -> tuple[Any, dict[str, Any]
         write_tensors(path, train(pipe.transformer, loss, updates).state_dict())
     pipe.transformer.load_state_dict(read_tensors(path))
     return pipe, arguments | {"height": 16, "width": 16, "true_cfg_scale": 3.0}
+
+
+def plucks(count: int, length: int = 1024) -> Tensor:
+    """Plucked strings (count, 1, length): four decaying harmonics, of any pitch, onset and loudness."""
+    pitch, onset, decay, loudness = torch.rand(4, count, 1, 1)
+    time, harmonics = torch.arange(length) - onset * length / 2, torch.arange(1, 5).view(4, 1)
+    waves = torch.sin(0.1 * 4**pitch * harmonics * time) * torch.rand(count, 4, 1) / harmonics
+    return waves.sum(1, keepdim=True) * (time > 0) * (-time.abs() / (150 + 500 * decay)).exp() * (1 + loudness)
+
+
+class WaveNet(nn.Module):
+    """Gated dilated convolutions over frames of 8 samples."""
+
+    def __init__(self, width: int = 48):
+        super().__init__()
+        self.first, self.last = nn.Conv1d(1, width, 8, 8), nn.ConvTranspose1d(width, 1, 8, 8)
+        self.time = nn.Sequential(nn.Linear(1, width), nn.SiLU(), nn.Linear(width, 2 * width * 6))
+        self.gates = nn.ModuleList(nn.Conv1d(width, 2 * width, 3, padding=2**i, dilation=2**i) for i in range(6))
+
+    def forward(self, x: Tensor, sigma: Tensor) -> Tensor:
+        h, shifts = self.first(x), self.time(4 * sigma[:, None] - 2)[..., None].chunk(6, 1)
+        for gate, shift in zip(self.gates, shifts, strict=True):
+            h = h + nn.functional.glu(gate(h) + shift, 1)
+        return self.last(h)
+
+
+def sound(updates: int = 2000, batch: int = 32) -> Flow:
+    """A v-prediction diffusion model of synthetic audio. No setting of bossflow was tuned on it."""
+    torch.manual_seed(0)
+    convention = of_scheduler(diffusers.DDPMScheduler(prediction_type="v_prediction"))
+    network, path = WaveNet(), OUT / "sound.safetensors"
+
+    def loss() -> Tensor:
+        clean, noise = plucks(batch), torch.randn(batch, 1, 1024)
+        sigma = convention.start * torch.rand(batch, 1, 1)
+        signal, spread = (1 - sigma) / convention.scale(sigma), sigma / convention.scale(sigma)
+        output = network(signal * clean + spread * noise, sigma.flatten())
+        return nn.functional.mse_loss(output, signal * noise - spread * clean)
+
+    if not path.exists():
+        write_tensors(path, train(network, loss, updates).state_dict())
+    network.load_state_dict(read_tensors(path))
+    return replace(from_callable(network, (1, 1024), noise_at=1, name="sound"), convention=convention)

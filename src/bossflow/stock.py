@@ -96,5 +96,6 @@ def stock_plans(convention: Convention, steps: int) -> tuple[Plan, ...]:
     return tuple(plan for plan in plans if plan is not None)
 
 
-def family(plan: Plan) -> str:
-    return plan.name.partition(" (")[0]
+def family(name: str) -> str:
+    """A solver's name without its settings."""
+    return name.partition(" (")[0]

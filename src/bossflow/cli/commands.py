@@ -99,7 +99,10 @@ def _print(report: Report, written: str) -> None:
         table.add_row(str(row.calls), row.name, error, over, style="bold" if row.kind == "plan" else None)
     console = Console(markup=False, highlight=False, emoji=False, quiet=processes.rank() > 0)
     console.print(table)
-    floor = f"Mean squared error on {report.figures.samples} unseen noises; the reference's own is about {report.figures.reference_error:.2g}."
+    floor = (
+        f"Mean squared error on {report.figures.samples} unseen noises; "
+        f"the reference's own is about {report.figures.reference_error:.2g}."
+    )
     console.print(floor, *report.figures.summary, written, sep="\n", soft_wrap=True)
 
 

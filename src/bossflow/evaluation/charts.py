@@ -13,13 +13,14 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from bossflow.evaluation.report import Figures, Row
+from bossflow.stock import family
 
 
 def _against_calls(figures: Figures, label: str, value: Callable[[Row], float], log: bool, axes: Axes) -> None:
     lines = defaultdict(list)
     for row in figures.rows:
         if row.error is not None and row.kind != "adaptive" and (log or row.distances):
-            lines[row.name.partition(" (")[0], row.kind == "plan"].append((row.calls, value(row)))
+            lines[family(row.name), row.kind == "plan"].append((row.calls, value(row)))
     for (name, ours), points in lines.items():
         style = {"color": "black", "linewidth": 2.5} if ours else {"linewidth": 1.2, "markersize": 4}
         axes.plot(*zip(*sorted(points), strict=True), marker="s" if ours else "o", label=name[:30], **style)

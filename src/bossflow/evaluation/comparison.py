@@ -35,15 +35,17 @@ def verdict(plan: Trial, stock: list[Trial]) -> str:
         return f"The plan of {calls} blows up on this model."
     counts = sorted({trial.calls for trial in stock if trial.calls >= plan.calls})
     best = [min((trial for trial in stock if trial.calls == count), key=lambda trial: trial.error) for count in counts]
-    name, gain = best[0].name.partition(" (")[0], statistics.ratio(best[0].errors, plan.errors)
+    name, gain = family(best[0].name), statistics.ratio(best[0].errors, plan.errors)
     if gain.high < 1:
         return f"At {calls} the plan loses to {name}, with {1 / gain.value:.2g}× its error."
     if gain.low <= 1:
         return f"At {calls} the plan is level with {name}: no difference shows on {len(plan.errors)} samples."
     matched = best[next((i for i, trial in enumerate(best) if trial.error < plan.error), len(best)) - 1]
+    lead = f"{gain.value:.2g}× lower error than {name}"
     if matched is best[0]:
-        return f"At {calls} the plan has {gain.value:.2g}× lower error than {name}."
-    return f"{calls} match {matched.name.partition(' (')[0]} at {matched.calls}, with {gain.value:.2g}× lower error than {name} at {plan.calls}."
+        return f"At {calls} the plan has {lead}."
+    verb = "match" if plan.calls > 1 else "matches"
+    return f"{calls} {verb} {family(matched.name)} at {matched.calls}, with {lead} at {plan.calls}."
 
 
 @dataclass
@@ -86,7 +88,7 @@ class Comparison:
     def _labelled(self, trial: Trial, indices: range | list[int]) -> tuple[str, Image.Image]:
         adaptive = self.trials[trial] == "adaptive"
         samples = trial.source(self.shown) if adaptive else self.arena.picked(trial.source, indices)
-        return f"{trial.name.partition(' (')[0]}, {trial.calls} calls\nerror {trial.error:.2g}", self._strip(samples)
+        return f"{family(trial.name)}, {trial.calls} calls\nerror {trial.error:.2g}", self._strip(samples)
 
     def _galleries(self) -> list[Gallery]:
         sound = [trial for trial in self.trials if np.isfinite(trial.error)]
@@ -138,7 +140,7 @@ def of_search(outcomes: Mapping[int, Outcome]) -> Report:
     for outcome in outcomes.values():
         for trial in outcome.trials:
             assert trial.plan is not None
-            paper = family(trial.plan) in ("Bellman Euler", "Uniform Euler", "Fitted")
+            paper = family(trial.name) in ("Bellman Euler", "Uniform Euler", "Fitted")
             again = trial if outcome.arena is finest.arena else finest.arena.trial(trial.plan)
             if trial.name == outcome.plan.name:
                 comparison.trials[again] = "plan"

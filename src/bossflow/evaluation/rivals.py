@@ -44,7 +44,8 @@ class Rivals:
         """Each of diffusers' families at its best setting, and the model's own solver."""
         ranked, own = self._ranked(steps), self.recording.draws.flow.own_solver
         best = [
-            self._best([plan for plan in ranked if family(plan) == name]) for name in dict.fromkeys(map(family, ranked))
+            self._best([plan for plan in ranked if family(plan.name) == name])
+            for name in dict.fromkeys(family(plan.name) for plan in ranked)
         ]
         return best + list(filter(None, [own and own(steps)]))
 

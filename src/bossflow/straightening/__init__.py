@@ -26,14 +26,13 @@ from bossflow.searching.fit import bands_for, fit
 from bossflow.straightening.recipe import Loss, Recipe, TeacherKind, Train
 from bossflow.straightening.result import Result
 from bossflow.straightening.student import recomputing, student_of
-from bossflow.straightening.teacher import Teacher, cheapest_solver, paper_solver
+from bossflow.straightening.teacher import PILOTS, Teacher, cheapest_solver, paper_solver, validation_for
 from bossflow.straightening.trainer import Trainer, read_checkpoint
 from bossflow.trials import Arena
 
 EPOCHS = 3  # visits to a trajectory, if `samples` is left to us
 TEACHER_SHARE = 0.35  # of a budget in minutes
 REFIT_ON = 64
-PILOTS = 2
 
 
 @contextmanager
@@ -73,8 +72,27 @@ def _before_and_after(test: Arena, plan: Plan, student: Flow, straightened: Plan
     summary = f"Straightening found nothing better than the plan of {plan.steps} calls, so nothing was changed."
     if improved:
         gain = statistics.ratio(before.errors, after.errors)
-        summary = f"At {plan.steps} calls, straightening takes the error from {before.error:.2g} to {after.error:.2g}: a gain of {gain.value:.2g}× ({gain.low:.2g} to {gain.high:.2g})."
+        summary = (
+            f"At {plan.steps} calls, straightening takes the error from {before.error:.2g} to {after.error:.2g}: "
+            f"a gain of {gain.value:.2g}× ({gain.low:.2g} to {gain.high:.2g})."
+        )
     return Comparison(test, test.floor(2), {after: "plan", before: "before"}).report([summary])
+
+
+def _teacher(validation: Arena, plan: Plan, recipe: Recipe, count: int, deadline: float) -> tuple[Teacher, int]:
+    """The teacher's trajectories, and the calls that they took."""
+    if recipe.teacher == "paper":
+        solver, choosing = paper_solver(validation.reference.sigmas[0]), 0
+    else:
+        solver, choosing = cheapest_solver(validation, plan.steps, validation.trial(plan).error)
+    cost = f"{recipe.minutes} minutes in all"
+    if recipe.updates is not None:
+        cost = (
+            f"{count * solver.steps:,} teacher calls and {recipe.updates * recipe.batch * plan.steps:,} training calls"
+        )
+    log.info(f"Straightening {validation.draws.flow.name}, with a teacher of {solver.steps} steps: {cost}.")
+    teacher = Teacher(validation.draws.of("train", count), solver, plan.sigmas).make(deadline)
+    return teacher, choosing + teacher.draws.count * solver.steps
 
 
 def _train(
@@ -85,36 +103,20 @@ def _train(
     path = draws.store.path(("checkpoint", draws.fingerprint, draws.seed, flow.batch_size, plan.key(), recipe), "pt")
     checkpoint = processes.gather([read_checkpoint(path)] if processes.rank() == 0 else [])[0]
     wanted = recipe.samples or (max(recipe.updates * recipe.batch // EPOCHS, 32) if recipe.updates else 10**6)
-    grid = reference.grid_of(reference.pilot(draws.of("pilot", PILOTS)), min(max(32, 4 * plan.steps), 500))
-    validation = Arena(draws.of("validation", min(max(wanted // 16, 16), 32)), reference.accurate(grid))
+    validation = validation_for(draws, plan.steps, min(max(wanted // 16, 16), 32))
     best = first = validation.trial(plan)
-    calls = PILOTS * reference.PILOT_INTERVALS + validation.draws.count * (len(grid) - 1 + plan.steps)
-    solver, spent = (
-        (paper_solver(grid[0]), 0)
-        if recipe.teacher == "paper"
-        else cheapest_solver(validation, plan.steps, first.error)
-    )
-    budget = (
-        f"{recipe.updates * recipe.batch * plan.steps:,} training calls"
-        if recipe.updates
-        else f"{recipe.minutes:g} minutes"
-    )
-    log.info(
-        f"Straightening {flow.name}: {budget}, with teacher trajectories of {solver.steps} calls each{f' ({wanted * solver.steps:,} in all)' if recipe.updates else ''}."
-    )
-    timed = recipe.minutes is not None and recipe.samples is None and checkpoint is None
-    teacher = Teacher(
-        draws.of("train", checkpoint["progress"]["trajectories"] if checkpoint else wanted), solver, plan.sigmas
-    )
-    teacher = teacher.make(began + 60 * TEACHER_SHARE * recipe.minutes if timed and recipe.minutes else math.inf)
-    calls += spent + teacher.draws.count * solver.steps
+    deadline = math.inf
+    if checkpoint is not None:
+        wanted = checkpoint["progress"]["trajectories"]
+    elif recipe.minutes is not None and recipe.samples is None:
+        deadline = began + 60 * TEACHER_SHARE * recipe.minutes
+    teacher, calls = _teacher(validation, plan, recipe, wanted, deadline)
+    calls += PILOTS * reference.PILOT_INTERVALS + validation.draws.count * (validation.reference.steps + plan.steps)
     if recipe.trains_table:
         few = draws.of("train", min(REFIT_ON, teacher.draws.count))
         refit = validation.trial(fit(few, teacher.state, np.array(plan.sigmas), bands_for(few, teacher.state))[0])
-        best, calls = (
-            min(first, refit, key=lambda trial: trial.error),
-            calls + plan.steps * (few.count + validation.draws.count),
-        )
+        best = min(first, refit, key=lambda trial: trial.error)
+        calls += plan.steps * (few.count + validation.draws.count)
         start = best.plan or start
     trainer = Trainer(student, start, recipe, teacher, validation, best.error)
     if checkpoint is not None:
@@ -129,7 +131,7 @@ def _train(
     provenance = {
         "straightened": asdict(recipe)
         | {"updates": progress.updates, "samples": teacher.draws.count, "seed": draws.seed},
-        "teacher_steps": solver.steps,
+        "teacher_steps": teacher.solver.steps,
         "calls": calls,
         "validation": {
             "noises": validation.draws.count,

@@ -17,11 +17,17 @@ from bossflow.plan import Plan
 from bossflow.progress import bar
 from bossflow.sampling import first_state, walk
 from bossflow.schedules import Array
-from bossflow.searching import PAPER_INTERVALS
+from bossflow.searching import MAX_INTERVALS, PAPER_INTERVALS
 from bossflow.trials import Arena
 
 LADDER = (6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192)
 CHECKED_ON = 8
+PILOTS = 2
+
+
+def validation_for(draws: Draws, steps: int, noises: int) -> Arena:
+    grid = reference.grid_of(reference.pilot(draws.of("pilot", PILOTS)), min(max(32, 4 * steps), MAX_INTERVALS))
+    return Arena(draws.of("validation", noises), reference.accurate(grid))
 
 
 def cheapest_solver(validation: Arena, steps: int, start_error: float) -> tuple[Plan, int]:

@@ -122,7 +122,7 @@ def from_pipeline(
                 convention=steering.convention,
                 conditions=texts,
                 device=latents.device,
-                dtype=next(iter(network.values())).dtype,
+                dtype=next(iter(network.values())).dtype,  # type: ignore[arg-type]
                 arguments=defaults | plain,
                 patches=parts.patches_of(pipe, shape, call_arguments.get("height"), call_arguments.get("width")),
                 decode=partial(_decode, steering, texts[0]) if getattr(pipe, "vae", None) is not None else None,

@@ -31,7 +31,7 @@ def _scheduler(folder: Path) -> Any:
     kind = getattr(diffusers, str(config.get("_class_name")), None)
     if not (isinstance(kind, type) and issubclass(kind, diffusers.SchedulerMixin)):
         raise BossflowError(f"{config.get('_class_name')!r} in {folder} is not a diffusers scheduler.")
-    return kind.from_config(config)
+    return kind.from_config(config)  # type: ignore[attr-defined]
 
 
 def _predict(

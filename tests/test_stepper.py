@@ -6,6 +6,7 @@ from diffusers import FluxPipeline
 from hypothesis import given
 from hypothesis import strategies as st
 from problems import uniform
+from torch._subclasses import FakeTensorMode
 
 from bossflow.bands import Bands, Basis, rings_for
 from bossflow.plan import Plan
@@ -57,10 +58,11 @@ def test_the_state_stays_float32_under_half_precision():
 
 
 def test_no_step_reads_a_value_back_from_the_device():
-    """Meta tensors hold no values, so any such read, which on a GPU is a wait, raises."""
-    x = torch.empty(1, 2, 8, 300, device="meta")
+    """Fake tensors hold no values, so any such read, which on a GPU is a wait, raises."""
+    x = torch.zeros(1, 2, 8, 300)
     stepper = Stepper(banded_plan(x.shape[1:]), x)
-    assert [stepper.step(x).shape for _ in range(3)] == [x.shape] * 3
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert [stepper.step(x).shape for _ in range(3)] == [x.shape] * 3
 
 
 def test_euler_keeps_no_old_velocities():

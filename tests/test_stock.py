@@ -7,6 +7,8 @@ import bossflow
 from bossflow import stock
 from bossflow.convention import Convention
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # inside diffusers
+
 
 def test_each_flow_plan_equals_its_diffusers_scheduler():
     z, plans = torch.randn(2, 1, 6), {plan.name: plan for plan in stock.stock_plans(Convention(), 5)}

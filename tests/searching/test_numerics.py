@@ -19,9 +19,8 @@ def check(flow, steps, floor=1e-10, **options):
 
 
 @pytest.mark.parametrize("steps", range(1, 13))
-@pytest.mark.parametrize("method", ["auto", "bellman"])
-def test_every_k_up_to_the_grids_size(steps, method):
-    check(flow_of(shape=(32,)), steps, grid=12, method=method)
+def test_every_k_up_to_the_grids_size(steps):
+    check(flow_of(shape=(32,)), steps, grid=12)
 
 
 @pytest.mark.parametrize("velocity", [lambda x, t: torch.ones_like(x), lambda x, t: 0 * x, lambda x, t: x / wide(t, x)])

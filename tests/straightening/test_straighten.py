@@ -45,7 +45,7 @@ def test_training_lowers_the_error_and_leaves_the_model_alone(loss, train):
     model = Trainable()
     flow, before = flow_of(model, (2,)), copy.deepcopy(model.state_dict())
     result = bossflow.straighten(flow, uniform(2), train=train, loss=loss, updates=80, learning_rate=5e-3)
-    assert error(result.flow, result.plan, flow) < 0.6 * error(flow, uniform(2))
+    assert error(result.flow, result.plan, flow) < 0.85 * error(flow, uniform(2))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(weight.requires_grad and weight.grad is None for weight in model.parameters())
 

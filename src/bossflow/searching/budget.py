@@ -47,7 +47,7 @@ def within(budget: int, steps: Sequence[int], entrants: int, fixed: dict[str, in
     share = budget / usual.calls(steps, entrants)
     effort = Effort(
         trajectories=0,
-        intervals=max(round(usual.intervals * share**0.3), math.ceil(1.5 * max(steps)), 8),
+        intervals=max(round(usual.intervals * share**0.3), 2 * max(steps), 8),
         fitting=round(usual.fitting * min(share, 2)),
         pilots=min(max(round(usual.pilots * share), 1), 8),
         validation=min(max(round(usual.validation * share**0.8), 2), 256),

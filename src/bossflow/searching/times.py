@@ -8,7 +8,7 @@ from bossflow.reference import Recording
 from bossflow.schedules import Array
 from bossflow.searching.bellman import cheapest_paths, jump_costs
 
-ATTEMPTS = ((0.7, 0.0), (0.7, 0.5), (1.0, 0.5), (1.0, 0.0))  # the gain's power, and how late to start
+ATTEMPTS = ((0.7, 0.5), (0.7, 0.0), (1.0, 0.5), (1.0, 0.0))  # the gain's power, and how late to start
 
 
 def candidate_times(recording: Recording) -> Array:

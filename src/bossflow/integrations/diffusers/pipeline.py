@@ -160,7 +160,7 @@ def load_pipeline(
     texts = checked_prompts(prompts)
     on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     pipe = diffusers.DiffusionPipeline.from_pretrained(
-        name, torch_dtype=dtype or (torch.bfloat16 if on_gpu else torch.float32)
+        name, dtype=dtype or (torch.bfloat16 if on_gpu else torch.float32)
     )
     arguments = dict(arguments)
     if arguments.pop("offload", False):

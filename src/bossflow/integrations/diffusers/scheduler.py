@@ -1,5 +1,6 @@
 """A diffusers scheduler that runs a plan. diffusers imports this module by name to reload a saved pipeline."""
 
+import copy
 import inspect
 import json
 from typing import Any, NoReturn
@@ -155,7 +156,8 @@ class PlanScheduler(SchedulerMixin, ConfigMixin):
         sigma, following = self.loaded_plan.sigmas[self._stepper.index : self._stepper.index + 2]
         output = model_output[:, : sample.shape[1]].to(self._state.dtype)
         self._state = self._stepper.step(self.convention.velocity(output, self._state, sigma))
-        self._sent: Tensor = (self._state / self.convention.scale(following)).to(sample.dtype)
+        dtype = torch.promote_types(sample.dtype, model_output.dtype)
+        self._sent: Tensor = (self._state / self.convention.scale(following)).to(dtype)
         self._sent_version: int = _version(self._sent)
         return SchedulerOutput(prev_sample=self._sent) if return_dict else (self._sent,)
 
@@ -169,7 +171,7 @@ def scheduler_for(plan: Plan, original: Any, any_model: bool) -> PlanScheduler:
     if getattr(diffusers, type(original).__name__, None) is not type(original):
         raise BossflowError(f"{type(original).__name__} is not a stock diffusers scheduler. Set one first.")
     scheduler = PlanScheduler(
-        plan.model_dump_json(), original.to_json_string(), original.config.num_train_timesteps, any_model
+        plan.model_dump_json(), copy.deepcopy(original).to_json_string(), original.config.num_train_timesteps, any_model
     )
     scheduler.original = original
     return scheduler

@@ -2,8 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCH := $(BIN)/python -m benchmarks
 READY := .venv/ready
+PAPER = "$(CHECKPOINT)" --preset $(PRESET)
+UPDATES ?= 12000
+SAMPLES ?= 2000
 
-.PHONY: help setup demo test lint format bench bench-quality bench-straighten bench-speed bench-install
+.PHONY: help setup demo test lint format paper bench bench-quality bench-straighten bench-speed bench-install
 
 help: ## List these targets
 	@grep -E '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 19
@@ -29,6 +32,14 @@ lint: $(READY) ## Check style, types and the direction of imports
 
 format: $(READY) ## Format the code
 	$(BIN)/ruff format .
+
+paper: $(READY) ## The paper's experiment; needs CHECKPOINT=file and PRESET=name
+	@test -f "$(CHECKPOINT)" -a -n "$(PRESET)" || { echo "Set CHECKPOINT and PRESET: see docs/paper.md."; exit 1; }
+	$(BIN)/bossflow search $(PAPER) --method bellman --steps 4,6,8 --out out/$(PRESET)
+	$(BIN)/bossflow evaluate $(PAPER) --plan out/$(PRESET) --out out/$(PRESET)
+	$(BIN)/bossflow straighten $(PAPER) --plan out/$(PRESET)/plan-6.json --loss paper --teacher paper --train full \
+		--batch 15 --updates $(UPDATES) --samples $(SAMPLES) --out out/$(PRESET)/boss
+	$(BIN)/bossflow evaluate out/$(PRESET)/boss --out out/$(PRESET)/boss
 
 bench: bench-quality bench-straighten bench-speed bench-install ## Reproduce docs/benchmarks.md; resumes if stopped
 

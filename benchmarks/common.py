@@ -1,7 +1,9 @@
 """What the benchmarks share. Model outputs are stored in out/bench, so an interrupted benchmark resumes."""
 
 import json
-from collections.abc import Iterator
+import sys
+import timeit
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +23,7 @@ from bossflow.trials import Arena
 
 CIFAR = "google/ddpm-cifar10-32"
 REFERENCE_STEPS = 64
+TUNING_NOISES = 12
 STORE = OUT / "store"
 
 
@@ -50,9 +53,9 @@ class Bench:
 
 
 @contextmanager
-def bench(name: str) -> Iterator[Bench]:
-    with open_draws(model(name), 0, STORE) as draws:
-        yield Bench(draws, Rivals(default_recording(draws, Effort()), Effort.validation))
+def bench(flow: str | Flow) -> Iterator[Bench]:
+    with open_draws(model(flow) if isinstance(flow, str) else flow, 0, STORE) as draws:
+        yield Bench(draws, Rivals(default_recording(draws, Effort()), TUNING_NOISES))
 
 
 def report(name: str, /, **figures: Any) -> None:
@@ -60,3 +63,15 @@ def report(name: str, /, **figures: Any) -> None:
     line = json.dumps(json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.3g}")))
     print(name, line, flush=True)
     write_text(OUT / "results" / f"{name}.json", line + "\n")
+
+
+def seconds(job: Callable[[], object], runs: int = 1) -> float:
+    """The fastest of `runs`."""
+    return min(timeit.repeat(job, "import gc; gc.enable()", repeat=runs, number=1))
+
+
+def run(*benchmarks: Callable[[], None]) -> None:
+    """Those named on the command line, or all."""
+    by_name = {benchmark.__name__: benchmark for benchmark in benchmarks}
+    for name in sys.argv[1:] or by_name:
+        by_name[name]()

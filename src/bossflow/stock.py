@@ -29,6 +29,7 @@ MULTISTEP: list[tuple[str, str, dict[str, Any]]] = [
     ("DPM-Solver++", "DPMSolverMultistepScheduler", {}),
     ("DEIS", "DEISMultistepScheduler", {}),
 ]
+FAMILIES = len({name for name, _, _ in MULTISTEP}) + 1  # with DDIM or Euler
 
 
 def settings(convention: Convention) -> Iterator[tuple[str, str, dict[str, Any]]]:

@@ -3,6 +3,7 @@
 import copy
 from functools import cache
 
+import accelerate
 import diffusers
 import pytest
 import torch
@@ -13,6 +14,7 @@ from problems import uniform
 import bossflow
 from benchmarks.tiny_pipelines import BUILDERS, CLASSES, build
 from bossflow import BossflowError, solvers
+from bossflow.bands import rings_for, unpacked_shape
 from bossflow.identity import checksum
 from bossflow.integrations.diffusers.parts import denoisers
 from bossflow.integrations.export import export
@@ -29,8 +31,6 @@ def searched(name, dtype=torch.float32):
 
 def bent(plan):
     """The plan with weights that differ by band, so that no stock solver could stand in for it."""
-    from bossflow.bands import rings_for, unpacked_shape
-
     bands = rings_for(unpacked_shape(plan.model.shape, plan.model.patches))
     table = solvers.adams(plan.sigmas).table * torch.linspace(1, 0.8, bands.count)[:, None]
     return plan.of_table("Bent", plan.sigmas, table, bands).but(model=plan.model)
@@ -209,12 +209,11 @@ def test_prompts_are_encoded_once_and_the_pipeline_comes_back_after_an_error():
     assert repr(vars(pipe.scheduler)) == repr(scheduler)
 
 
-@pytest.mark.parametrize("offload", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
-def test_offloading_works_as_the_user_set_it(offload):
+@pytest.mark.parametrize("sequential", [False, True])
+def test_offloading_works_as_the_user_set_it(sequential):
     pipe, arguments = build("flux")
-    # With the CPU as its device, sequential offloading fails on these text encoders in stock diffusers too.
-    pipe._exclude_from_cpu_offload = ["text_encoder", "text_encoder_2"] * ("sequential" in offload)
-    getattr(pipe, offload)(device="cpu")
+    # cpu_offload is what enable_sequential_cpu_offload calls; that method itself fails without an accelerator.
+    accelerate.cpu_offload(pipe.transformer, "cpu") if sequential else pipe.enable_model_cpu_offload(device="cpu")
     flow = bossflow.from_pipeline(pipe, PROMPTS, **arguments)
     plan, noise = bossflow.search(flow, 3, budget=180), noise_for(flow)
     assert plan.weights == searched("flux").weights

@@ -13,7 +13,7 @@ from bossflow.errors import BossflowError, NotFiniteError, whole_number
 from bossflow.evaluation import perception
 from bossflow.evaluation.comparison import Comparison, straightness
 from bossflow.evaluation.report import Report
-from bossflow.evaluation.rivals import SHORTLIST, Rivals, rk45
+from bossflow.evaluation.rivals import HEAT, SHORTLIST, Rivals, rk45
 from bossflow.files import PathLike
 from bossflow.flow import Flow
 from bossflow.plan import Plan
@@ -21,6 +21,7 @@ from bossflow.progress import log
 from bossflow.sampling import check_fits
 from bossflow.searching import MAX_FITTED_STEPS, default_recording
 from bossflow.searching.budget import default_effort
+from bossflow.stock import FAMILIES
 from bossflow.trials import Arena, Source, Trial, squared_errors
 
 RUNGS = (1.5, 2, 3)  # the stock solvers get this many times a plan's calls, for as long as they lose
@@ -106,7 +107,7 @@ def evaluate(
     effort = default_effort(counts[-1])
     effort = replace(effort, trajectories=min(effort.trajectories, samples))
     intervals = 2 * effort.intervals
-    per_step = samples * (9 + sum(RUNGS)) + tuning * SHORTLIST * (4 + sum(RUNGS))
+    per_step = samples * (9 + sum(RUNGS)) + SHORTLIST * (FAMILIES * tuning + (FAMILIES * HEAT + tuning) * sum(RUNGS))
     cost = sum(counts) * per_step + intervals * (samples + 2 * tuning + effort.trajectories // 2) + 300 * tuning
     log.info(f"Evaluating {flow.name} on {samples} noises: up to about {int(round(cost, -2)):,} model calls.")
     with open_draws(flow.teacher or flow, seed, cache) as draws:

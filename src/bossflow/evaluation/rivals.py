@@ -13,12 +13,12 @@ from bossflow.flow import HALF, Conditions, Flow
 from bossflow.plan import Plan
 from bossflow.reference import Recording
 from bossflow.sampling import first_state
-from bossflow.searching import likeliest
+from bossflow.searching import shortlists
 from bossflow.searching.times import bellman_times
-from bossflow.stock import family, stock_plans
 from bossflow.trials import Arena
 
 SHORTLIST = 3
+HEAT = 3
 RK45_END = 1e-3  # as in the paper; a last Euler step covers the rest, so the model is never called at σ = 0
 
 
@@ -33,24 +33,20 @@ class Rivals:
     def _arena(self) -> Arena:
         return Arena(self.recording.draws.of("validation", self.tuning_noises), self.recording.solver)
 
-    def _ranked(self, steps: int) -> list[Plan]:
-        distinct = {plan.key(): plan for plan in reversed(stock_plans(self.recording.draws.flow.convention, steps))}
-        return likeliest(self.recording, distinct.values())
-
     def _best(self, plans: list[Plan]) -> Plan:
-        return min(plans[:SHORTLIST], key=lambda plan: self._arena.trial(plan).error)
+        return min(plans, key=lambda plan: self._arena.trial(plan).error)
 
     def stock(self, steps: int) -> list[Plan]:
         """Each of diffusers' families at its best setting, and the model's own solver."""
-        ranked, own = self._ranked(steps), self.recording.draws.flow.own_solver
-        best = [
-            self._best([plan for plan in ranked if family(plan.name) == name])
-            for name in dict.fromkeys(family(plan.name) for plan in ranked)
-        ]
+        own = self.recording.draws.flow.own_solver
+        best = [self._best(plans) for plans in shortlists(self.recording, steps, SHORTLIST)]
         return best + list(filter(None, [own and own(steps)]))
 
     def best_stock(self, steps: int) -> Plan:
-        return self._best(self._ranked(steps))
+        """The best of all families, after a heat on a few noises."""
+        entrants = [plan for plans in shortlists(self.recording, steps, SHORTLIST) for plan in plans]
+        entrants.sort(key=lambda plan: self._arena.gap(plan, min(HEAT, self.tuning_noises)))
+        return self._best(entrants[:SHORTLIST])
 
     def paper(self, steps: int) -> list[Plan]:
         """Uniform and Bellman steps, under Euler and under Heun."""

@@ -23,7 +23,7 @@ from bossflow.searching.bellman import cheapest_paths, jump_costs
 from bossflow.searching.budget import Effort, default_effort, within
 from bossflow.searching.fit import bands_for, fit
 from bossflow.searching.times import bellman_times, predicted_error, schedules_to_try
-from bossflow.stock import stock_plans
+from bossflow.stock import family, stock_plans
 from bossflow.trials import Arena, Trial
 
 Method = Literal["auto", "bellman"]
@@ -109,21 +109,26 @@ def bellman_plans(
     return {k: solvers.euler(sigmas[paths[k]]).but(**found) for k in steps}
 
 
-def likeliest(recording: Recording, plans: Iterable[Plan]) -> list[Plan]:
-    """`plans`, the most promising first."""
-    return sorted(plans, key=lambda plan: predicted_error(recording, plan))
+def shortlists(recording: Recording, steps: int, length: int) -> list[list[Plan]]:
+    """The most promising settings of each stock family. The guess ranks one family's settings well, but it does not
+    rank the families: that takes real calls."""
+    distinct = {(family(plan.name), plan.key()): plan for plan in stock_plans(recording.draws.flow.convention, steps)}
+    found: dict[str, list[Plan]] = {}
+    for plan in sorted(distinct.values(), key=lambda plan: predicted_error(recording, plan)):
+        found.setdefault(family(plan.name), []).append(plan)
+    return [plans[:length] for plans in found.values()]
 
 
 def uniform_euler(flow: Flow, steps: int) -> Plan:
     return solvers.euler(schedules.uniform(steps, flow.convention.start)).but(name="Uniform Euler")
 
 
-def _rivals(recording: Recording, steps: int, bellman: Array) -> list[Plan]:
-    flow = recording.draws.flow
+def _rivals(recording: Recording, arena: Arena, effort: Effort, bellman: Array) -> list[Plan]:
+    flow, steps = recording.draws.flow, len(bellman) - 1
     own = flow.own_solver(steps) if flow.own_solver else None
-    stock = likeliest(recording, stock_plans(flow.convention, steps))[:1]
+    stock = min((best for (best,) in shortlists(recording, steps, 1)), key=lambda plan: arena.gap(plan, effort.few))
     return [
-        *stock,
+        stock,
         *([own] if own else []),
         solvers.euler(bellman).but(name="Bellman Euler"),
         uniform_euler(flow, steps),
@@ -181,7 +186,7 @@ def fitted_outcomes(
         times, bellman = schedules_to_try(recording, group), bellman_times(recording, max(group))
         bands = bands_for(recording.draws, recording.states)
         arena = Arena(draws.of("validation", effort.validation), recording.solver)
-        floor = arena.floor(effort.floor)
+        floor = arena.floor(effort.few)
         for k in group:
             costs = _provenance(recording.draws, "auto", effort.intervals, effort.calls([k], entrants))
             costs |= {"search_calls": effort.search_calls([k])}
@@ -189,7 +194,7 @@ def fitted_outcomes(
                 fit(recording.draws, recording.states, attempt, bands) for attempt in times[k][: effort.attempts(k)]
             ]
             fitted, _ = min(fits, key=lambda found: found[1])
-            plans = [fitted, *_rivals(recording, k, bellman[k])]
+            plans = [fitted, *_rivals(recording, arena, effort, bellman[k])]
             outcomes[k] = _outcome(plans, arena, floor, recording, costs)
     return outcomes
 
@@ -200,9 +205,9 @@ def bellman_outcomes(draws: Draws, plans: dict[int, Plan]) -> dict[int, Outcome]
     log.info(f"Measuring the plans: about {replace(effort, fitting=0).calls(list(plans), 3):,} more model calls.")
     recording = default_recording(draws, effort)
     arena = Arena(draws.of("validation", effort.validation), recording.solver)
-    floor = arena.floor(effort.floor)
+    floor = arena.floor(effort.few)
     rivals = {
-        k: [rival for rival in _rivals(recording, k, np.array(plan.sigmas)) if rival.name != plan.name]
+        k: [rival for rival in _rivals(recording, arena, effort, np.array(plan.sigmas)) if rival.name != plan.name]
         for k, plan in plans.items()
     }
     return {

@@ -8,6 +8,7 @@ from bossflow.draws import PROBE_CALLS
 from bossflow.errors import BossflowError
 from bossflow.reference import PILOT_INTERVALS
 from bossflow.searching.times import ATTEMPTS
+from bossflow.stock import FAMILIES
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,8 @@ class Effort:
     intervals: int = 24
     fitting: int = 22  # calls a trajectory for each K: a small K gets several attempts
     pilots: int = 3
-    validation: int = 12
-    floor: int = 2  # validation noises that are solved again in twice the steps
+    validation: int = 11
+    few: int = 2  # validation noises that check the reference, and that choose among the stock families
 
     def attempts(self, steps: int) -> int:
         return min(max(self.fitting // steps, 1), len(ATTEMPTS))
@@ -32,7 +33,8 @@ class Effort:
 
     def calls(self, steps: Sequence[int], entrants: int) -> int:
         """At most this many, with `entrants` plans validated for each K."""
-        checks = self.validation * (self.intervals + entrants * sum(steps)) + self.floor * 2 * self.intervals
+        checks = self.validation * (self.intervals + entrants * sum(steps))
+        checks += self.few * (2 * self.intervals + FAMILIES * sum(steps))
         return PROBE_CALLS + self.pilots * PILOT_INTERVALS + self.search_calls(steps) + checks
 
 
@@ -51,7 +53,7 @@ def within(budget: int, steps: Sequence[int], entrants: int, fixed: dict[str, in
         fitting=round(usual.fitting * min(share, 2)),
         pilots=min(max(round(usual.pilots * share), 1), 8),
         validation=min(max(round(usual.validation * share**0.8), 2), 256),
-        floor=1 if share < 0.5 else 2,
+        few=1 if share < 0.5 else 2,
     )
     effort = replace(effort, **fixed)
     if "trajectories" not in fixed:

@@ -35,22 +35,14 @@ def cheapest_solver(validation: Arena, steps: int, start_error: float) -> tuple[
 
     That is a twentieth of the plan's error, and a hundredth of a plain multistep solver's at the plan's calls.
     """
-    few = replace(validation, draws=validation.draws.of("validation", min(CHECKED_ON, validation.draws.count)))
-    truth, grid = validation.picked(validation.truth, range(few.draws.count)), np.array(validation.reference.sigmas)
-
-    def error(solver: Plan) -> float:
-        return float(
-            replace(few, reference=solver)
-            .errors("Choosing a teacher", lambda rows: truth[rows.start : rows.stop])
-            .mean()
-        )
-
-    tolerance, spent = min(start_error / 20, error(reference.accurate(schedules.resampled(grid, steps))) / 100), steps
+    count, grid = min(CHECKED_ON, validation.draws.count), np.array(validation.reference.sigmas)
+    plain = validation.gap(reference.accurate(schedules.resampled(grid, steps)), count)
+    tolerance, spent = min(start_error / 20, plain / 100), steps
     for intervals in (n for n in LADDER if 2 * steps <= n < validation.reference.steps):
         solver, spent = reference.accurate(schedules.resampled(grid, intervals)), spent + intervals
-        if error(solver) <= tolerance:
-            return solver, spent * len(truth)
-    return validation.reference, spent * len(truth)
+        if validation.gap(solver, count) <= tolerance:
+            return solver, spent * count
+    return validation.reference, spent * count
 
 
 def paper_solver(start: float) -> Plan:

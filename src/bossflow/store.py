@@ -10,15 +10,22 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bossflow.files import PathLike, read_tensors, write_tensors
+from bossflow.files import PathLike, read_tensors, read_text, write_tensors, write_text
+from bossflow.records import Record, parse_record
 
-VERSION = 1  # part of every name, so a change of what the files mean starts afresh
+VERSION = 1  # part of every name, so files of another meaning are never mistaken for ours
+HEADER = "recording.json"
+
+
+class Header(Record):
+    format: Literal["bossflow-recording"] = "bossflow-recording"
+    version: int = VERSION
 
 
 def digest(*parts: Any) -> str:
@@ -51,11 +58,15 @@ class Store:
         path = self.path(key)
         if not path.exists():
             write_tensors(path, {"value": compute()})
+            if not (self.folder / HEADER).exists():
+                write_text(self.folder / HEADER, Header().model_dump_json() + "\n")
         return read_tensors(path)["value"]
 
 
 @contextmanager
 def open_store(folder: PathLike | None) -> Iterator[Store]:
     """A store in `folder`, or in a temporary one that is removed afterwards."""
+    if folder and (header := Path(folder, HEADER)).exists():
+        parse_record(Header, read_text(header, "header", 1 << 20), str(header))
     with ExitStack() as stack:
         yield Store(Path(folder or stack.enter_context(tempfile.TemporaryDirectory(prefix="bossflow-"))))

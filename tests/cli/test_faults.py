@@ -68,3 +68,9 @@ def test_another_model_neither_reuses_nor_overwrites(command, tmp_path):
     run(*other, "--out", out, "--overwrite")
     run(*other, "--out", tmp_path / "fresh")
     assert results(out) == results(tmp_path / "fresh") != first
+
+
+def test_a_mistake_with_overwrite_loses_nothing(unet_folder, searched, tmp_path):
+    shutil.copytree(searched, tmp_path, dirs_exist_ok=True)
+    assert "do not fit" in refusal("search", unet_folder, "--steps", 4, "--grid", 3, "--out", tmp_path, "--overwrite")
+    assert results(tmp_path) == results(searched)

@@ -134,6 +134,17 @@ def test_an_applied_plan_survives_saving_and_other_sizes(name, tmp_path):
     assert type(bossflow.remove(loaded).scheduler) is type(bossflow.remove(pipe).scheduler)
 
 
+@pytest.mark.parametrize("name", ["flux", "sd3", "qwen", "z-image", "wan-two-experts", "sdxl"])
+def test_decoding_is_the_pipelines_own_and_calls_no_model(name):
+    pipe, arguments = build(name)
+    flow = bossflow.from_pipeline(pipe, PROMPTS, **arguments)
+    plan, noise = uniform(2, flow.convention.start), noise_for(flow, 1)
+    wanted = bossflow.apply(pipe, plan)(PROMPTS[0], latents=noise.clone(), output_type="pt", **arguments)[0]
+    x, seen = bossflow.sample(flow, plan, noise=noise), times_seen(pipe)
+    assert gap(flow.decode(x), wanted if wanted.ndim == 4 else wanted[:, 2]) < 1e-3
+    assert not seen
+
+
 def test_one_step_on_a_scheduler_with_a_terminal_shift():
     pipe, arguments = build("qwen")
     flow = bossflow.from_pipeline(pipe, PROMPTS, **arguments)

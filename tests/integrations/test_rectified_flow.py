@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from problems import uniform
 
 import bossflow
 from bossflow import BossflowError
@@ -39,6 +40,9 @@ def test_a_checkpoint_opens_with_its_ema_weights(preset, tmp_path, monkeypatch):
     x = torch.randn(2, 3, 16, 16)
     found = bossflow.load(path, preset="small", device="cpu").velocity(x, 0.75)
     assert torch.allclose(found, -network(x, torch.full((2,), 0.25)), atol=1e-5)
+    result = bossflow.straighten(bossflow.load(path, preset="small"), uniform(1), train="full", updates=1, samples=1)
+    result.save(tmp_path / "boss")
+    assert torch.equal(bossflow.load(tmp_path / "boss").velocity(x, 0.5), result.flow.velocity(x, 0.5))
     with pytest.raises(BossflowError, match="Name a preset"):
         bossflow.load(path)
     with pytest.raises(BossflowError, match="Check the preset"):

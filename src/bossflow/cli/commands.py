@@ -22,7 +22,7 @@ from bossflow.evaluation.comparison import of_search
 from bossflow.evaluation.report import Report
 from bossflow.files import replacing
 from bossflow.flow import Flow
-from bossflow.integrations.export import export as write_exports
+from bossflow.integrations import export as exports
 from bossflow.loading import load
 from bossflow.pictures import sheet, to_image
 from bossflow.plan import Plan, load_plan
@@ -30,6 +30,7 @@ from bossflow.progress import bar, log
 from bossflow.sampling import MAX_SEED, check_fits, endpoint, noise_from
 from bossflow.straightening import result
 
+SEARCH_FILES = r"plan-[1-9]\d*\.json|report\.(html|json)|samples\.png"
 PLANS = r"plan(-\d+)?\.json"
 
 
@@ -115,13 +116,9 @@ def search(
     out = job.folder()
     with open_draws(job.open(), seed, out / STORE) as draws:
         settings = draws.fingerprint, method, seed, samples, grid, budget and (budget, wanted)
-        with claim(out, "search", settings, r"plan-\d+\.json|report\.(html|json)|samples\.png", job.overwrite):
+        with claim(out, "search", settings, SEARCH_FILES, job.overwrite) as held:
             # Earlier plans cost no calls, and the report should keep them.
-            earlier = processes.gather(
-                [int(path.stem[5:]) for path in results_in(out, r"plan-[1-9]\d*\.json")]
-                if processes.rank() == 0
-                else []
-            )
+            earlier = [int(path.stem[5:]) for path in held.kept if path.stem.startswith("plan-")]
             arguments = draws, sorted({*wanted, *earlier}), samples, grid, budget
             if method == "bellman":
                 plans = searching.bellman_plans(*arguments)
@@ -129,6 +126,7 @@ def search(
             else:
                 outcomes = searching.fitted_outcomes(*arguments)
                 plans = {k: outcome.plan for k, outcome in outcomes.items()}
+            held.clear()
             if processes.rank() == 0:
                 for k in wanted:
                     plans[k].save(out / f"plan-{k}.json")
@@ -155,7 +153,8 @@ def sample(job: Job, plan_file: Path | None, first: int, count: int, raw: bool) 
     check_fits(flow, plan)
     decode = None if raw else flow.decode
     suffix = "png" if decode else "npy"
-    with claim(out, "sample", (flow.fingerprint(), plan.key()), r"\d{6,}\.(png|npy)", job.overwrite):
+    with claim(out, "sample", (flow.fingerprint(), plan.key()), r"\d{6,}\.(png|npy)", job.overwrite) as held:
+        held.clear()
         log.info(f"Sampling {count:,} times in {plan.steps} steps: at most {count * plan.steps:,} model calls.")
         mine = processes.share(seeds)
         with bar("Sampling", len(mine)) as update:
@@ -174,14 +173,10 @@ def sample(job: Job, plan_file: Path | None, first: int, count: int, raw: bool) 
 def evaluate(job: Job, plan_files: list[Path], **options: Any) -> None:
     plans, out = job.plans(plan_files), job.folder()
     flow = job.open(plans[0])
-    with claim(
-        out,
-        "evaluate",
-        (flow.fingerprint(), [plan.key() for plan in plans], options),
-        r"evaluation\.(html|json)",
-        job.overwrite,
-    ):
+    settings = flow.fingerprint(), [plan.key() for plan in plans], options
+    with claim(out, "evaluate", settings, r"evaluation\.(html|json)", job.overwrite) as held:
         report = evaluation.evaluate(flow, plans, cache=out / STORE, **options)
+        held.clear()
         report.save(out / "evaluation.html")
     _print(report, f"Wrote evaluation.html and evaluation.json in {out}.")
 
@@ -192,8 +187,9 @@ def straighten(job: Job, plan_file: Path, settings: dict[str, Any], **options: A
     result.check_destination(flow, out)
     if plan_file.resolve() == (out / "plan.json").resolve():
         raise BossflowError(f"The result would replace {plan_file}. Choose another --out.")
-    with claim(out, "straighten", (flow.fingerprint(), plan.key(), settings), result.FILES, job.overwrite):
+    with claim(out, "straighten", (flow.fingerprint(), plan.key(), settings), result.FILES, job.overwrite) as held:
         straightened = straightening.straighten(flow, plan, cache=out / STORE, **settings, **options)
+        held.clear()
         straightened.save(out)
     _print(straightened.report, f"Wrote the result and straightening.html in {out}.")
 
@@ -207,8 +203,8 @@ def export(source: Path, out: Path | None, overwrite: bool) -> None:
     plan = load_plan(source / "plan.json" if source.is_dir() else source)
     out = out or (source / "export" if source.is_dir() else source.with_name(f"{source.stem}-export"))
     settings = plan.model_dump_json(), [result.file_digest(file) for file in files]
-    with claim(
-        out, "export", settings, r"diffusers_snippet\.py|comfyui_(sigmas\.txt|lora(_2)?\.safetensors)", overwrite
-    ):
-        print(write_exports(plan, files, out))
+    with claim(out, "export", settings, exports.FILES, overwrite) as held:
+        exports.check_exportable(plan, files)
+        held.clear()
+        print(exports.export(plan, files, out))
     log.info(f"Wrote the exports in {out}.")

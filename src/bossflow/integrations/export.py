@@ -12,6 +12,7 @@ from bossflow.errors import BossflowError
 from bossflow.files import read_tensors, write_tensors, write_text
 from bossflow.plan import Plan
 
+FILES = r"diffusers_snippet\.py|comfyui_(sigmas\.txt|lora(_2)?\.safetensors)"
 FLOW_SNIPPET = '''from diffusers import FlowMatchEulerDiscreteScheduler
 
 
@@ -85,11 +86,15 @@ def comfyui_lora(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return {renamed(key): weight for key, weight in weights.items()}
 
 
-def export(plan: Plan, loras: list[Path], out: Path) -> str:
-    """Write what can be exported into `out`, and return the statement of the quality given up."""
+def check_exportable(plan: Plan, loras: list[Path]) -> None:
     euler, statement = best_euler(plan)
     if euler is None and not loras:
         raise BossflowError(statement)
+
+
+def export(plan: Plan, loras: list[Path], out: Path) -> str:
+    """Write what can be exported into `out`, and return the statement of the quality given up."""
+    euler, statement = best_euler(plan)
     if euler is not None:
         sigmas = native_sigmas(euler)
         snippet = DIFFUSION_SNIPPET if euler.model and euler.model.diffusion else FLOW_SNIPPET

@@ -20,7 +20,7 @@ from bossflow.flow import HALF, Flow, batch_size_for, memory_guard
 from bossflow.identity import checksum
 from bossflow.integrations.diffusers import parts
 from bossflow.integrations.diffusers.scheduler import original_scheduler, scheduler_for
-from bossflow.integrations.diffusers.steering import Steering, Tap, leave
+from bossflow.integrations.diffusers.steering import Steering, Tap, leave, replaying
 from bossflow.plan import Plan
 from bossflow.progress import log
 from bossflow.prompts import checked_prompts
@@ -70,12 +70,14 @@ def _own_solver(steering: Steering, prompt: str, steps: int) -> Plan | None:
 
 
 @torch.no_grad()
-def _decode(steering: Steering, prompt: str, x: Tensor) -> Tensor:
-    """Pictures by the pipeline's own decoding, which follows a step: one model call each. Video keeps its frames."""
+def _decode(steering: Steering, idle: nn.ModuleDict, prompt: str, x: Tensor) -> Tensor:
+    """Pictures by the pipeline's own decoding, after a step of the `idle` networks. A video gives its middle frame."""
     pictures = []
     for latent in x.split(1):
         tap = Tap(steering.convention, torch.tensor(0.5), lambda _, old, new=latent: new.to(old))  # type: ignore[misc]
-        pictures.append(steering.run([prompt], tap, output_type="pt", generator=torch.Generator())[0].float().cpu())
+        pictures.append(
+            steering.run([prompt], tap, idle, output_type="pt", generator=torch.Generator())[0].float().cpu()
+        )
     frames = torch.cat(pictures)
     return frames if frames.ndim == 4 else frames[:, frames.shape[1] // 2]
 
@@ -104,13 +106,13 @@ def from_pipeline(
     """
     _check_supported(pipe, call_arguments)
     texts, network = checked_prompts(prompts), parts.denoisers(pipe)
-    steering = Steering(pipe, call_arguments, of_scheduler(original_scheduler(pipe)))
+    steering, idle = Steering(pipe, call_arguments, of_scheduler(original_scheduler(pipe))), replaying(network)
     defaults = {name: entry.default for name, entry in parts.parameters(pipe).items() if name in parts.GUIDANCE}
     plain = {name: value for name, value in call_arguments.items() if _is_json(value)}
     try:
         with memory_guard(1):
             tap = Tap(steering.convention, torch.tensor(0.5), lambda _, latents: leave(latents))
-            latents = steering.run(texts[:1], tap, network, generator=torch.Generator())
+            latents = steering.run(texts[:1], tap, idle, generator=torch.Generator())
             shape = tuple(latents.shape[1:])
             large = sum(weight.numel() for weight in network.parameters()) > NETWORK_WEIGHTS_FOR_BATCH_OF_ONE
             flow = Flow(
@@ -125,7 +127,7 @@ def from_pipeline(
                 dtype=next(iter(network.values())).dtype,  # type: ignore[arg-type]
                 arguments=defaults | plain,
                 patches=parts.patches_of(pipe, shape, call_arguments.get("height"), call_arguments.get("width")),
-                decode=partial(_decode, steering, texts[0]) if getattr(pipe, "vae", None) is not None else None,
+                decode=partial(_decode, steering, idle, texts[0]) if getattr(pipe, "vae", None) is not None else None,
                 own_solver=torch.no_grad()(partial(_own_solver, steering, texts[0])),
                 release=pipe.maybe_free_model_hooks,
                 lora_targets=LORA_TARGETS,

@@ -54,6 +54,22 @@ class Tap:
         return (self.on_step(model_output, sample),)
 
 
+def replaying(network: nn.ModuleDict) -> nn.ModuleDict:
+    """Stand-ins that call each network once, and then repeat its output. For runs that discard the prediction."""
+
+    def stand_in(part: nn.Module) -> nn.Module:
+        twin, outputs = copy.copy(part), list[Any]()
+
+        def replay(*args: Any, **kwargs: Any) -> Any:
+            outputs[:] = outputs or [part(*args, **kwargs)]
+            return outputs[0]
+
+        vars(twin).update(forward=replay, _forward_hooks={}, _forward_pre_hooks={})
+        return twin
+
+    return nn.ModuleDict({name: stand_in(part) for name, part in network.items()})
+
+
 def _layout(value: Any) -> Any:
     """Encodings can be joined into a batch if their layouts are equal."""
     if isinstance(value, tuple):

@@ -17,6 +17,7 @@ def _main(arguments, output, limits):
 
     for stream in (1, 2):
         os.dup2(output.fileno(), stream)
+    sys.stdout = os.fdopen(1, "w", encoding="ascii")  # the plainest terminal
     for name, value in limits.items():
         resource.setrlimit(getattr(resource, name), (value, value))
     sys.argv = ["bossflow", *map(str, arguments)]

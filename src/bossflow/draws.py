@@ -13,7 +13,7 @@ from torch import Tensor
 from bossflow import processes
 from bossflow.errors import BossflowError, whole_number
 from bossflow.files import PathLike
-from bossflow.flow import HALF, Conditions, Flow
+from bossflow.flow import HALF, Conditions, Flow, memory_guard
 from bossflow.plan import Plan
 from bossflow.progress import bar
 from bossflow.sampling import endpoint, noise_from
@@ -113,8 +113,8 @@ def open_draws(flow: Flow, seed: int, cache: PathLike | None) -> Iterator[Draws]
         raise BossflowError(f"Expected a flow, not a {type(flow).__name__}. Use load, from_pipeline or from_callable.")
     seed = whole_number("seed", seed, 0, 2**63)
     try:
-        _check_deterministic(flow)
-        with open_store(cache) as store:
+        with open_store(cache) as store, memory_guard(flow.batch_size):
+            _check_deterministic(flow)
             yield Draws(flow, store, flow.fingerprint(), seed)
     finally:
         flow.release()

@@ -1,13 +1,14 @@
 """Noise from seeds, and running a plan on a flow."""
 
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from bossflow.errors import BossflowError, NotFiniteError, whole_number
-from bossflow.flow import Conditions, Flow
+from bossflow.flow import Conditions, Flow, memory_guard
 from bossflow.plan import Plan
 from bossflow.stepper import Stepper
 
@@ -38,8 +39,8 @@ def walk(
 
 
 def endpoint(flow: Flow, plan: Plan, noise: Tensor, conditions: Conditions, table: Tensor | None = None) -> Tensor:
-    for _, x in walk(flow, plan, noise, conditions, table):  # noqa: B007 (only the last state is wanted)
-        pass
+    with memory_guard(len(noise)):
+        [(_, x)] = deque(walk(flow, plan, noise, conditions, table), maxlen=1)
     if not x.isfinite().all():
         raise NotFiniteError(f"The plan {plan.name!r} overflowed on this model. Search again.")
     return x

@@ -24,7 +24,7 @@ class Stepper:
         used = (changes != 0).any(1) if table is None else torch.ones(plan.steps, plan.steps + 1, dtype=torch.bool)
         self.terms = [[j for j in range(k + 2) if row[j]] for k, row in enumerate(used.tolist())]
         self.last_use = {j: k for k, terms in enumerate(self.terms) for j in terms}
-        self.changes = changes.to(self.dtype).to(x.device, non_blocking=True)
+        self.changes = changes.to(self.dtype).to(x.device, non_blocking=x.is_cuda)
         self.spectrum = self.basis.split(x.to(self.dtype, copy=True))
         self.history = {0: self.spectrum}
         self.index = 0

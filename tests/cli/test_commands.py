@@ -94,8 +94,9 @@ def test_two_processes_give_the_results_of_one(unet_folder, searched, tmp_path):
         f"from bossflow.cli import app\nfor line in {[list(map(str, line)) for line in lines]}:\n"
         "    app(line, standalone_mode=False)"
     )
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    subprocess.run([*launch, "--nproc-per-node=2", script], check=True, timeout=300)
+    # Without a GPU, --multi_gpu still starts the processes, and they talk over gloo.
+    launch = ["accelerate.commands.launch", "--multi_gpu", "--num_processes=2", "--main_process_port=0"]
+    subprocess.run([sys.executable, "-m", *launch, script], check=True, timeout=300)
     flow, alone, shared = bossflow.load(unet_folder), *map(bossflow.load_plan, (plan, tmp_path / "search" / plan.name))
     assert shared.sigmas == pytest.approx(alone.sigmas, abs=1e-5)
     assert torch.allclose(shared.table, alone.table, atol=1e-3)

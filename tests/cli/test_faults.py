@@ -74,3 +74,8 @@ def test_a_mistake_with_overwrite_loses_nothing(unet_folder, searched, tmp_path)
     shutil.copytree(searched, tmp_path, dirs_exist_ok=True)
     assert "do not fit" in refusal("search", unet_folder, "--steps", 4, "--grid", 3, "--out", tmp_path, "--overwrite")
     assert results(tmp_path) == results(searched)
+
+
+def test_running_out_of_memory_is_named(tmp_path):
+    save_unet(tmp_path / "huge", sample_size=10**7)
+    assert "Out of memory" in refusal("search", tmp_path / "huge", "--steps", 2, "--out", tmp_path)

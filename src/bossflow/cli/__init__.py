@@ -157,6 +157,7 @@ def export(
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # an ASCII terminal has no ×
     log = logging.getLogger("bossflow")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

@@ -21,7 +21,7 @@ from bossflow.errors import BossflowError, whole_number
 from bossflow.evaluation.comparison import of_search
 from bossflow.evaluation.report import Report
 from bossflow.files import replacing
-from bossflow.flow import Flow
+from bossflow.flow import Flow, memory_guard
 from bossflow.integrations import export as exports
 from bossflow.loading import load
 from bossflow.pictures import sheet, to_image
@@ -157,7 +157,7 @@ def sample(job: Job, plan_file: Path | None, first: int, count: int, raw: bool) 
         held.clear()
         log.info(f"Sampling {count:,} times in {plan.steps} steps: at most {count * plan.steps:,} model calls.")
         mine = processes.share(seeds)
-        with bar("Sampling", len(mine)) as update:
+        with bar("Sampling", len(mine)) as update, memory_guard(flow.batch_size):
             for start in range(0, len(mine), flow.batch_size):
                 batch = mine[start : start + flow.batch_size]
                 paths = [out / f"{seed:06d}.{suffix}" for seed in batch]

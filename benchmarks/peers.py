@@ -93,8 +93,9 @@ def ld3(recording: Recording, validation: Arena, start: Sampler) -> tuple[Sample
     def sampler(learnt: Tensor) -> Sampler:
         gaps = (learnt[0] + (-start.sigmas.diff()).log()).softmax(0)
         sigmas = top * torch.cat([gaps.flip(0).cumsum(0).flip(0), torch.zeros(1)]).clamp(max=1)
-        queries = (sigmas[:-1].logit(1e-4) + 0.2 * learnt[1]).sigmoid().clamp(max=top)
-        return replace(start, sigmas=sigmas, queries=queries)
+        # A diffusion model's times move in log signal-to-noise, and a flow's by a share of their step.
+        reach = sigmas[:-1] * (1 - sigmas[:-1]) if draws.flow.convention.betas else -sigmas.diff()
+        return replace(start, sigmas=sigmas, queries=(sigmas[:-1] + 0.2 * reach * learnt[1]).clamp(1e-4, top))
 
     def train(rate: float) -> Tensor:
         learnt, epochs = torch.zeros(2, steps, requires_grad=True), []
@@ -109,7 +110,7 @@ def ld3(recording: Recording, validation: Arena, start: Sampler) -> tuple[Sample
             epochs.append(learnt.detach().clone())
         return torch.stack(epochs)
 
-    key = "ld3", draws.fingerprint, start.sigmas, start.order, start.on_noise, EPOCHS
+    key = "ld3", draws.fingerprint, start.sigmas, start.order, start.on_noise, EPOCHS, BATCH
     tried = [sampler(epoch) for rate in RATES for epoch in draws.store.cached((key, rate), partial(train, rate))]
     best = min([start, *tried], key=lambda found: found.errors(validation).mean())
     return best, len(tried) * steps * (draws.count + validation.draws.count)

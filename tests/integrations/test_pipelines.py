@@ -148,7 +148,7 @@ def test_decoding_is_the_pipelines_own_and_calls_no_model(name):
 def test_one_step_on_a_scheduler_with_a_terminal_shift():
     pipe, arguments = build("qwen")
     flow = bossflow.from_pipeline(pipe, PROMPTS, **arguments)
-    plan, seen = bossflow.search(flow, 1, budget=120), times_seen(pipe)
+    plan, seen = bossflow.search(flow, 1, budget=180), times_seen(pipe)
     assert call(bossflow.apply(pipe, plan), arguments, noise_for(flow)).isfinite().all()
     assert len(seen) == 1
 

@@ -13,7 +13,7 @@ from benchmarks.common import bench, report, run, seconds
 from bossflow.cli import app
 from bossflow.searching import uniform_euler
 
-SHAPES = {"toy": ((2,), 100_000), "audio": ((2, 441_000), 1), "odd-image": ((3, 131, 67), 16)}
+SHAPES = {"toy": ((2,), 100_000), "audio": ((1, 220_500), 1), "odd-image": ((3, 131, 67), 16)}
 
 
 def mixture(x: Tensor, sigma: Tensor) -> Tensor:

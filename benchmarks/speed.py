@@ -74,12 +74,12 @@ def pipeline() -> None:
     report("outside-pipeline", search_seconds=total, over_bare_calls=1 / inside)
 
 
-def images(count: int = 32) -> None:
+def images(steps: int = 4, count: int = 32) -> None:
     """UniPC gets the most steps at which it is still no better than the plan."""
     pipe = diffusers.DDPMPipeline.from_pretrained(CIFAR)
     unipc = diffusers.UniPCMultistepScheduler.from_config(pipe.scheduler.config)
     step = unipc.step
-    unipc.step = lambda *arguments, generator=None: step(*arguments)  # the pipeline passes one; UniPC takes none
+    unipc.step = lambda *a, generator=None, **k: step(*a, **k)  # the pipeline passes one; UniPC takes none
     pipe.scheduler = unipc
     pipe.set_progress_bar_config(disable=True)
     with bench("cifar") as b:
@@ -89,23 +89,22 @@ def images(count: int = 32) -> None:
             unipc.set_timesteps(steps)
             return arena.trial(trace("UniPC", unipc, flow.convention)).error
 
-        for steps in (4, 6):
-            plan = b.search(steps)
-            wanted = arena.trial(plan).error
-            calls = next(n for n in range(steps + 2, 40) if error(n + 1) < wanted)
-            ours = seconds(partial(bossflow.sample, flow, plan, seeds=range(count)), 2)
-            stock = min(
-                seconds(partial(pipe, size, num_inference_steps=calls, output_type="np")) * count / size
-                for size in (8, count)
-            )
-            report(
-                f"images-{steps}",
-                a_second={"ours": count / ours, "stock": count / stock},
-                errors={"ours": wanted, "stock": error(calls)},
-                stock_calls=calls,
-                gain=stock / ours,
-                from_faster_calls=stock / ours * steps / calls,
-            )
+        plan = b.search(steps)
+        wanted = arena.trial(plan).error
+        calls = next(n for n in range(steps + 2, 40) if error(n + 1) < wanted)
+        ours = seconds(partial(bossflow.sample, flow, plan, seeds=range(count)), 2)
+        stock = min(
+            seconds(partial(pipe, size, num_inference_steps=calls, output_type="np")) * count / size
+            for size in (8, count)
+        )
+        report(
+            f"images-{steps}",
+            a_second={"ours": count / ours, "stock": count / stock},
+            errors={"ours": wanted, "stock": error(calls)},
+            stock_calls=calls,
+            gain=stock / ours,
+            from_faster_calls=stock / ours * steps / calls,
+        )
 
 
 def command_line() -> None:
